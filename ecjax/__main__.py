@@ -1,0 +1,3 @@
+from ecjax.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Tables and pictures. Everything here reads a sweep's folder and nothing else."""

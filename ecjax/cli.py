@@ -1,0 +1,219 @@
+"""The `ecjax` command. JAX is imported only once the settings have passed their first checks."""
+
+import argparse
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import platformdirs
+
+import ecjax
+from ecjax.config import parse, reference
+from ecjax.config.settings import SETTINGS
+from ecjax.errors import InputError, Stopped, StorageError, suggest
+
+SWEEP_FLAGS = {
+    "env": "ID",
+    "agent": "NAME",
+    "criterion": "NAME",
+    "alpha": "X",
+    "sigma": "X",
+    "seeds": "N",
+    "seed_start": "N",
+    "steps": "N",
+    "shard": "I/N",
+}
+# Hosts are told within this time that one of them has died.
+HEARTBEAT_SECONDS = 30
+
+
+def main() -> NoReturn:
+    # As `python -m` does, so that `package.module:factory` finds the user's code.
+    sys.path.append(str(Path.cwd()))
+    status = run(sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if status > 128:
+        # Everything is saved: do not wait for a thread that is still compiling.
+        os._exit(status)
+    sys.exit(status)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Run a command and return its exit status."""
+    try:
+        args = _parser().parse_args(argv)
+        args.command(args)
+    except (InputError, StorageError) as error:
+        print("ecjax:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except Stopped as stop:
+        print("ecjax: stopped and saved; repeat the command to go on", file=sys.stderr)
+        return 128 + stop.signal_number
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = parse.combine(args.file, _settings(args))
+    if (args.device_gb or args.devices) and not args.dry_run:
+        raise InputError("--device-gb and --devices only plan; add --dry-run")
+    if args.dry_run:
+        from ecjax.sweep import forecast
+
+        size = args.device_gb and parse.checked("memory_gb", args.device_gb)
+        print(forecast.describe(config, size, args.devices))
+        return
+    _start_jax(args)
+    from ecjax import api
+
+    _report(api.train_from(config, args.out, progress=True))
+
+
+def _resume(args: argparse.Namespace) -> None:
+    settings = _settings(args)
+    parse.from_table(settings)
+    _start_jax(args)
+    _report(ecjax.resume(args.folder, **settings))
+
+
+def _solve(args: argparse.Namespace) -> None:
+    alphas = parse.from_table({"alpha": args.alpha}).axes["alpha"]
+    gamma = parse.checked("gamma", args.gamma)
+    from ecjax.analysis import solution
+
+    print(solution.solve_and_draw(args.map, alphas, gamma, args.out))
+
+
+def _list_envs(args: argparse.Namespace) -> None:
+    from ecjax import envs
+
+    for found in envs.available().values():
+        if isinstance(found, str):
+            print(found, file=sys.stderr)
+        else:
+            print(*found, sep="\n")
+    print("Also: gymnasium/<id>, grid/<path of a map>, package.module:factory", file=sys.stderr)
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    flags = [(name, getattr(args, name, None)) for name in SWEEP_FLAGS]
+    settings: dict[str, Any] = {}
+    for name, value in [*flags, *map(parse.assignment, args.set)]:
+        if value is not None and settings.setdefault(name, value) != value:
+            raise InputError(f"{name} is given twice; to sweep it, write --set '{name}=[1, 2]'")
+    return settings
+
+
+def _start_jax(args: argparse.Namespace) -> None:
+    cluster = args.coordinator, args.processes, args.process_id
+    if 0 < cluster.count(None) < 3 or (args.coordinator and not 0 <= cluster[2] < cluster[1]):
+        raise InputError("give --coordinator, --processes N and --process-id from 0 to N − 1")
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ecjax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Orbax reports each routine step of a save as a warning.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    timeouts = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+    if args.coordinator:
+        listen = args.coordinator if args.coordinator.startswith(("127.", "localhost")) else None
+        jax.distributed.initialize(
+            *cluster,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=listen,
+            **timeouts,
+        )
+    elif args.distributed:
+        jax.distributed.initialize(**timeouts)
+
+
+def _report(results: "ecjax.Results") -> None:
+    import jax
+
+    if jax.process_index() == 0:
+        print(f"{results}\nIn {results.folder}: curves.png, metrics.csv, config.toml, checkpoints/")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        # Take -1e-3 as a value, so that it gets the setting's own message.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        fix = f"see `{self.prog} --help`"
+        if flag := re.match(r"unrecognized arguments: --([\w-]+)", message):
+            name = flag[1].replace("-", "_")
+            flags = [f"--{known.replace('_', '-')}" for known in SWEEP_FLAGS]
+            is_setting = name in SETTINGS and name not in SWEEP_FLAGS
+            fix = f"write --set {name}=VALUE" if is_setting else suggest(f"--{flag[1]}", flags, fix)
+        raise InputError(f"{message}; {fix}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ecjax", description=ecjax.__doc__)
+    parser.add_argument("--version", action="version", version=f"ecjax {ecjax.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Any, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text)
+        added.set_defaults(command=function)
+        return added
+
+    train = command("train", _train, "Run a sweep, or go on with it.")
+    train.add_argument("file", nargs="?", type=Path, metavar="FILE.toml", help="Flags override it.")
+    for name, metavar in SWEEP_FLAGS.items():
+        many: dict[str, Any] = (
+            {"nargs": "+", "action": "extend"} if SETTINGS[name].sweepable else {}
+        )
+        text = SETTINGS[name].text.partition(" One vector")[0]
+        train.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text, **many)
+    train.add_argument("--out", metavar="DIR", help="By default, a folder under runs/.")
+    train.add_argument("--dry-run", action="store_true", help="Print the plan and stop.")
+    train.add_argument("--device-gb", metavar="X", help="Plan for accelerators of this size.")
+    train.add_argument("--devices", type=_count, metavar="N", help="Plan for this many devices.")
+
+    resume = command("resume", _resume, "Go on with the sweep in a folder.")
+    resume.add_argument("folder", metavar="DIR")
+    resume.add_argument("--steps", metavar="N", help="Extend every run to this length.")
+
+    for either in (train, resume):
+        either.add_argument(
+            "--set",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="KEY=VALUE",
+            help="Any setting that `ecjax settings` lists. A list, [1, 2], is a sweep axis.",
+        )
+        hosts = either.add_argument_group("several hosts")
+        hosts.add_argument("--distributed", action="store_true", help="Detect a TPU pod or Slurm.")
+        hosts.add_argument(
+            "--coordinator", metavar="HOST:PORT", help="Or name process 0's address,"
+        )
+        hosts.add_argument("--processes", type=_count, metavar="N", help="how many there are,")
+        hosts.add_argument("--process-id", type=int, metavar="I", help="and which this one is.")
+
+    solve = command("solve", _solve, "Solve a grid world exactly at several noise levels.")
+    solve.add_argument("map", metavar="MAP", help="t-cliff, cliff, or a map file.")
+    solve.add_argument("--alpha", nargs="+", default=[0, 0.1, 0.3], metavar="X", help='Or "map".')
+    solve.add_argument("--gamma", default=0.99, metavar="X", help="The discount.")
+    solve.add_argument("--out", type=Path, metavar="FILE.png", help="By default, under runs/.")
+
+    command("envs", _list_envs, "List the environment ids.")
+    command("settings", lambda _: print(reference.markdown(), end=""), "List every setting.")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

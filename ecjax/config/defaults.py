@@ -1,0 +1,80 @@
+"""Defaults that depend on the agent, the kind of task or the length of the run."""
+
+from typing import Any
+
+from ecjax.config.settings import SETTINGS
+
+BY_AGENT: dict[str, dict[str, Any]] = {
+    "ddqn": {"steps": 150_000, "num_envs": 4, "learning_starts": 1000},
+    # The paper's settings.
+    "ddpg": {
+        "steps": 1_000_000,
+        "rollout": 100,
+        "update_every": 2.0,
+        "batch_size": 64,
+        "replay_size": 1_000_000,
+        "layer_norm": True,
+        "normalize_obs": True,
+    },
+    "tabular": {"steps": 500_000, "learning_rate": 0.1},
+}
+
+BY_AGENT_AND_FAMILY: dict[tuple[str, str], dict[str, Any]] = {
+    ("ddqn", "image"): {
+        "steps": 1_000_000,
+        "hidden": (128,),
+        "learning_rate": 5e-4,
+        "learning_starts": 5000,
+        "target_every": 1000,
+        "replay_size": 100_000,
+    },
+    # The paper's settings, but for the length, the loss and four environments in place of one.
+    ("ddqn", "atari"): {
+        "steps": 10_000_000,
+        "hidden": (256,),
+        "learning_rate": 1e-4,
+        "max_grad_norm": 10.0,
+        "learning_starts": 10_000,
+        "target_every": 1000,
+        "replay_size": 10_000,
+        "test_alpha": 0.001,
+        "train_episodes": 100,
+        "test_episodes": 5,
+    },
+    ("ddpg", "vector"): {
+        "steps": 50_000,
+        "actor_learning_rate": 1e-3,
+        "weight_penalty": 0.0,
+        "warmup_steps": 1000,
+        "replay_size": 100_000,
+    },
+    ("ddpg", "image"): {"replay_size": 100_000, "normalize_obs": False},
+}
+
+
+def fill(
+    given: dict[str, Any], family: str, image_side: int | None, time_limit: int
+) -> dict[str, Any]:
+    """All of a run's sweepable settings. `given` must name the agent."""
+    agent = given["agent"]
+    values = {name: s.default for name, s in SETTINGS.items() if s.sweepable}
+    values |= BY_AGENT[agent] | BY_AGENT_AND_FAMILY.get((agent, family), {})
+    values |= {"time_limit": time_limit, "conv": _convolutions(image_side)} | given
+
+    steps = values["steps"]
+    log_every = given.get("log_every", max(steps // 50, 1))
+    # Tests play at most a fifth as many steps as training does.
+    test_steps = values["test_episodes"] * values["time_limit"]
+    between_tests = max(steps // 10, min(5 * test_steps, steps), 1)
+    derived = {"log_every": log_every, "test_every": -(-between_tests // log_every) * log_every}
+    if agent == "ddqn":
+        derived["explore_steps"] = min(steps // 5, 1_000_000)
+    return values | derived | given
+
+
+def _convolutions(side: int | None) -> tuple[tuple[int, int, int], ...]:
+    if side is None:
+        return ()
+    if side >= 36:
+        return ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    return ((16, 4, 2), (32, 3, 2)) if side > 16 else ((16, 3, 1),)

@@ -1,0 +1,45 @@
+"""The reference of settings, as `ecjax settings` prints it and docs/settings.md holds it."""
+
+import json
+from typing import Any
+
+from ecjax.config import defaults, parse
+from ecjax.config.settings import SECTIONS, SETTINGS, Setting
+
+INTRODUCTION = """\
+# Settings
+
+`ecjax settings` prints this page. Give a setting in a TOML file, as `--set KEY=VALUE`, or as a
+keyword of `ecjax.train`. "Steps" are environment steps of one run, summed over its environments.
+
+Defaults follow the agent and the task's family: *vector*, *image* (MinAtar and other pictures),
+*body* (MuJoCo and Brax), *atari* or *grid*. For ddqn, `explore_steps` is a fifth of the run, at
+most 1,000,000. `conv` is `[[16, 3, 1]]` for images up to 16 pixels on their shorter side,
+`[[16, 4, 2], [32, 3, 2]]` up to 35, and the paper's three layers from 36.
+"""
+
+
+def markdown() -> str:
+    lines = [INTRODUCTION]
+    for section in SECTIONS:
+        lines += [f"## {section.__name__}", "", section.__doc__ or "", ""]
+        lines += ["| Setting | Meaning | Values | Default |", "|---|---|---|---|"]
+        lines += [_row(setting) for setting in SETTINGS.values() if setting.section is section]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _row(setting: Setting) -> str:
+    scope = ", ".join(" or ".join(values) for values in setting.only.values())
+    meaning = setting.text + (f" Only for {scope}." if scope else "")
+    special: dict[str, dict[str, Any]] = defaults.BY_AGENT | {
+        f"{agent} on {family}": values
+        for (agent, family), values in defaults.BY_AGENT_AND_FAMILY.items()
+    }
+    found = [] if setting.default is None else [json.dumps(setting.default)]
+    found += [
+        f"{where}: {json.dumps(values[setting.name])}"
+        for where, values in special.items()
+        if setting.name in values
+    ]
+    return f"| `{setting.name}` | {meaning} | {parse.allowed(setting)} | {'; '.join(found)} |"

@@ -1,0 +1,78 @@
+"""Environments by id. Each library has one adapter, which is imported on use."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from ecjax import plugins
+from ecjax.envs.base import Env, HostEnv, JaxEnv, Pool, Spec, TimeStep
+from ecjax.errors import InputError, suggest
+
+__all__ = ["Env", "HostEnv", "JaxEnv", "Pool", "Spec", "TimeStep", "available", "make"]
+
+EXTRAS = {"gymnax": "gymnax", "envpool": "envpool", "brax": "brax", "gymnasium": "gymnax"}
+LISTED = ("gymnax", "envpool", "brax", "grid")
+
+
+def make(env_id: str, objects: Mapping[str, Any] | None = None, **options: Any) -> Env:
+    """Build an environment. `options` are the `Task` settings that were given, and `gamma`."""
+    library, _, name = env_id.partition("/")
+    objects = objects or {}
+    if library == "grid":
+        return _adapter(library).make(name, objects.get(env_id), **options)
+    if plugins.is_reference(env_id):
+        return _from_object(env_id, plugins.find(env_id, objects), options.get("time_limit"))
+    if library not in EXTRAS or (library in LISTED and name not in _adapter(library).names()):
+        known = _installed_ids([library] if library in LISTED else LISTED)
+        fix = suggest(env_id, known, "`ecjax envs` lists them")
+        raise InputError(f"unknown environment {env_id!r}; {fix}")
+    return _from_library(library, name, **options)
+
+
+def available() -> dict[str, list[str] | str]:
+    """Each library's ids, or how to install the library."""
+    found: dict[str, list[str] | str] = {}
+    for library in LISTED:
+        try:
+            found[library] = [f"{library}/{name}" for name in _adapter(library).names()]
+        except InputError as error:
+            found[library] = str(error)
+    return found
+
+
+def _installed_ids(libraries: Any) -> list[str]:
+    present = [lib for lib in libraries if lib not in EXTRAS or importlib.util.find_spec(lib)]
+    return [f"{library}/{name}" for library in present for name in _adapter(library).names()]
+
+
+def _adapter(library: str) -> ModuleType:
+    if library in EXTRAS and importlib.util.find_spec(library) is None:
+        raise InputError(
+            f'{library} is not installed; in the ecjax folder run: pip install ".[{EXTRAS[library]}]"'
+        )
+    return importlib.import_module(f"ecjax.envs.{library}_env")
+
+
+# One object per task, so that its compiled programs are found again.
+@functools.cache
+def _from_library(library: str, name: str, **options: Any) -> Env:
+    return _adapter(library).make(name, **options)
+
+
+def _from_object(name: str, source: Any, time_limit: int | None) -> Env:
+    from ecjax.envs.brax_env import BraxEnv
+    from ecjax.envs.gymnax_env import GymnaxEnv
+
+    made = source() if callable(source) else source
+    env, params = made if isinstance(made, tuple) else (made, None)
+    if hasattr(env, "default_params"):
+        return GymnaxEnv(name, env, env.default_params if params is None else params, time_limit)
+    if hasattr(type(env), "action_size") or hasattr(env, "action_size"):
+        return BraxEnv(name, env, time_limit)
+    raise InputError(
+        f"{name} is neither a gymnax nor a Brax environment; if it is a Gymnasium one, "
+        "register it and use gymnasium/<id>"
+    )

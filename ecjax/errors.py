@@ -1,0 +1,40 @@
+"""The errors that the command line reports in one line."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The message names the cause and the fix."""
+
+
+class StorageError(OSError):
+    """The sweep's folder could not be written or read."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal stopped the sweep, after its state was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"stopped by signal {signal_number}")
+        self.signal_number = signal_number
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+    """Ask "did you mean" about the known word nearest to `word`, if one is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"did you mean {by_lower_case[nearest[0]]}?" if nearest else otherwise
+
+
+def read_user_text(path: Path, max_bytes: int) -> str:
+    """Read a UTF-8 file that a person wrote, with any line ends."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"{path} is over the limit of {max_bytes:,} bytes; check the path")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None

@@ -1,0 +1,235 @@
+"""Exploration-conscious TD errors and actor losses.
+
+Every function is pure, works on one transition or on any leading batch axes, and returns one
+number per transition. `_tm1` marks the state acted in and `_t` the state reached.
+
+The TD errors are target − q with the target's gradient stopped: square them to get a loss.
+`discount_t` is γ(1 − terminated), so a time limit leaves it at γ. Noise levels are those that the
+final policy will be played with, not an annealed ε.
+
+The noise-blind baseline is the surrogate form given the *executed* action.
+"""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from ecjax import exploration
+
+Critic = Callable[[Array], Array]
+"""Maps actions `[..., D]` to values `[...]`, with parameters and observations already bound."""
+
+
+def expected_q_learning(
+    q_tm1: ArrayLike,
+    a_executed: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    q_t_value: ArrayLike,
+    q_t_selector: ArrayLike,
+    alpha: ArrayLike,
+    base_policy: ArrayLike | None = None,
+) -> Array:
+    """TD error of expected α-Q-learning, with double-Q selection.
+
+    With a* = argmax `q_t_selector` and Q = `q_t_value`::
+
+        r + discount · [(1 − α) Q(a*) + α Σ_b π0(b) Q(b)] − q_tm1[a_executed]
+
+    Args:
+        q_tm1: Online values in the state acted in, `[..., A]`.
+        a_executed: The action that the environment received, after the noise, `[...]`.
+        r_t: Reward, `[...]`.
+        discount_t: γ(1 − terminated), `[...]` or a scalar.
+        q_t_value: Values in the next state to bootstrap from (the target network's), `[..., A]`.
+        q_t_selector: Values in the next state that pick a* (the online network's), `[..., A]`.
+        alpha: The final noise level in the *next* state, `[...]` or a scalar.
+        base_policy: π0 in the next state as probabilities, not logits, `[A]` or `[..., A]`.
+            Uniform by default.
+
+    Returns:
+        The error, `[...]`, still to be squared. An action out of range gives NaN.
+
+    Example:
+        >>> q = jnp.array([0.0, 4.0])
+        >>> float(expected_q_learning(q, 0, 1.0, 0.5, q, q, alpha=0.5))
+        2.5
+    """
+    q_t_value, greedy = _greedy(q_tm1, q_t_value, q_t_selector)
+    chosen = jax.nn.one_hot(greedy, q_t_value.shape[-1], dtype=jnp.result_type(q_t_value, float))
+    played = exploration.mixture_policy(chosen, alpha, base_policy)
+    # An action that is never played may be masked with -inf.
+    v_t = jnp.sum(played * jnp.where(played == 0, 0, q_t_value), axis=-1)
+    return _td_error(_value_of(q_tm1, a_executed), r_t, discount_t, v_t)
+
+
+def surrogate_q_learning(
+    q_tm1: ArrayLike,
+    a_chosen: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    q_t_value: ArrayLike,
+    q_t_selector: ArrayLike,
+) -> Array:
+    """TD error of surrogate α-Q-learning, with double-Q selection.
+
+    ::
+
+        r + discount · q_t_value[argmax q_t_selector] − q_tm1[a_chosen]
+
+    `a_chosen` is the action that the agent picked *before* the noise, while the reward and the
+    next state are those that followed the executed action. The noise is thereby part of the
+    environment, and α does not appear. Other arguments are as in `expected_q_learning`.
+
+    Returns:
+        The error, `[...]`, still to be squared. Huber loss in place of the square discounts the
+        rare falls that this error has to average.
+    """
+    q_t_value, greedy = _greedy(q_tm1, q_t_value, q_t_selector)
+    return _td_error(_value_of(q_tm1, a_chosen), r_t, discount_t, _value_of(q_t_value, greedy))
+
+
+def smoothed_q(
+    q_fn: Critic,
+    mean: ArrayLike,
+    sigma: ArrayLike,
+    key: Array,
+    *,
+    low: ArrayLike,
+    high: ArrayLike,
+    num_samples: int = 10,
+) -> Array:
+    """The value of an action under clipped Gaussian noise: mean_j q(clip(mean + σ n_j)).
+
+    Args:
+        q_fn: Maps actions shaped like `mean` to values `[...]`. It is vmapped over the draws.
+        mean: The chosen action, `[..., D]`. Gradients flow through it.
+        sigma: Standard deviation, in the action's units: a scalar, `[D]` or `[..., D]`.
+        key: A fresh random key. Each transition gets draws of its own.
+        low: Lower bound of the action, shaped as `sigma` may be.
+        high: Upper bound.
+        num_samples: Number of draws.
+
+    Returns:
+        The estimate, `[...]`.
+    """
+    if num_samples < 1:
+        raise ValueError(f"num_samples must be at least 1, got {num_samples}")
+    mean = jnp.asarray(mean)
+    draws = exploration.gaussian_draws(key, mean, sigma, num_samples, low=low, high=high)
+    return jnp.mean(jax.vmap(lambda action: _critic_value(q_fn, action))(draws), axis=0)
+
+
+def expected_critic_error(
+    q_tm1_fn: Critic,
+    a_executed: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    q_t_fn: Critic,
+    mean_t: ArrayLike,
+    sigma: ArrayLike,
+    key: Array,
+    *,
+    low: ArrayLike,
+    high: ArrayLike,
+    num_samples: int = 10,
+) -> Array:
+    """TD error of the expected σ-DDPG critic.
+
+    ::
+
+        r + discount · mean_j q_t_fn(clip(mean_t + σ n_j)) − q_tm1_fn(a_executed)
+
+    Args:
+        q_tm1_fn: The online critic in the state acted in.
+        a_executed: The action after noise and clipping, `[..., D]`.
+        r_t: Reward, `[...]`.
+        discount_t: γ(1 − terminated), `[...]` or a scalar.
+        q_t_fn: The target critic in the next state.
+        mean_t: The target actor's action in the next state, `[..., D]`.
+        sigma, key, low, high, num_samples: As in `smoothed_q`.
+
+    Returns:
+        The error, `[...]`, still to be squared.
+    """
+    v_t = smoothed_q(q_t_fn, mean_t, sigma, key, low=low, high=high, num_samples=num_samples)
+    return _td_error(_critic_value(q_tm1_fn, a_executed), r_t, discount_t, v_t)
+
+
+def surrogate_critic_error(
+    q_tm1_fn: Critic,
+    a_chosen: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    q_t_fn: Critic,
+    mean_t: ArrayLike,
+) -> Array:
+    """TD error of the surrogate σ-DDPG critic: r + discount · q_t_fn(mean_t) − q_tm1_fn(a_chosen).
+
+    `a_chosen` is the action *before* the noise. Other arguments are as in
+    `expected_critic_error`, and the error is still to be squared.
+    """
+    v_t = _critic_value(q_t_fn, mean_t)
+    return _td_error(_critic_value(q_tm1_fn, a_chosen), r_t, discount_t, v_t)
+
+
+def expected_actor_loss(
+    q_fn: Critic,
+    mean: ArrayLike,
+    sigma: ArrayLike,
+    key: Array,
+    *,
+    low: ArrayLike,
+    high: ArrayLike,
+    num_samples: int = 10,
+) -> Array:
+    """Actor loss for an expected critic: −mean_j q_fn(clip(mean + σ n_j)), shaped `[...]`.
+
+    Average it, and differentiate with respect to the actor's parameters only. Arguments are as
+    in `smoothed_q`.
+    """
+    return -smoothed_q(q_fn, mean, sigma, key, low=low, high=high, num_samples=num_samples)
+
+
+def surrogate_actor_loss(q_fn: Critic, mean: ArrayLike) -> Array:
+    """Actor loss for a surrogate or baseline critic: −q_fn(mean), shaped `[...]`.
+
+    Average it, and differentiate with respect to the actor's parameters only.
+    """
+    return -_critic_value(q_fn, mean)
+
+
+def _greedy(q_tm1: ArrayLike, q_t_value: ArrayLike, q_t_selector: ArrayLike) -> tuple[Array, Array]:
+    values = [jnp.asarray(q) for q in (q_tm1, q_t_value, q_t_selector)]
+    exploration.check_shape("q_t_value", values[1], values[0].shape)
+    exploration.check_shape("q_t_selector", values[2], values[0].shape)
+    return values[1], jnp.argmax(values[2], axis=-1)
+
+
+def _value_of(q: ArrayLike, action: ArrayLike) -> Array:
+    q, action = jnp.asarray(q), jnp.asarray(action)
+    exploration.check_shape("the action", action, q.shape[:-1])
+    chex.assert_type(action, int, custom_message="actions must be integers")
+    # A mask, because the gradient of a gather is a scatter, which is slow.
+    mask = jax.nn.one_hot(action.astype(jnp.int32), q.shape[-1], dtype=bool)
+    in_range = (action >= 0) & (action.astype(jnp.int32) < q.shape[-1])
+    return jnp.where(in_range, jnp.sum(jnp.where(mask, q, 0), axis=-1), jnp.nan)
+
+
+def _critic_value(q_fn: Critic, action: ArrayLike) -> Array:
+    action = jnp.asarray(action)
+    value = q_fn(action)
+    exploration.check_shape("the critic's output", value, action.shape[:-1])
+    return value
+
+
+def _td_error(q_tm1: Array, r_t: ArrayLike, discount_t: ArrayLike, v_t: Array) -> Array:
+    r_t, discount_t = jnp.asarray(r_t), jnp.asarray(discount_t)
+    exploration.check_shape("r_t", r_t, q_tm1.shape)
+    exploration.check_shape("discount_t", discount_t, q_tm1.shape, ())
+    exploration.check_shape("the next state's value", v_t, q_tm1.shape)
+    return jax.lax.stop_gradient(r_t + discount_t * v_t) - q_tm1

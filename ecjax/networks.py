@@ -1,0 +1,123 @@
+"""The default networks. All take a batch of float observations, `[B, ...]`."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn.initializers import Initializer
+
+Convolution = tuple[int, int, int]
+"""Features, kernel size and stride."""
+
+
+class Encoder(nn.Module):
+    """Unpadded convolutions on `[B, H, W, C]`, if any, then dense layers; ReLU after each."""
+
+    hidden: tuple[int, ...]
+    conv: tuple[Convolution, ...] = ()
+    layer_norm: bool = False
+    kernel_init: Initializer = nn.initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for features, size, stride in self.conv:
+            x = _patches(x, size, stride)
+            rows = nn.Dense(features, kernel_init=self.kernel_init)(x.reshape(-1, x.shape[-1]))
+            x = nn.relu(rows).reshape(*x.shape[:-1], features)
+        x = x.reshape(x.shape[0], -1)
+        for features in self.hidden:
+            x = nn.Dense(features, kernel_init=self.kernel_init, dot_general=_dot)(x)
+            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+        return x
+
+
+class QNetwork(nn.Module):
+    """Observations to one value per action, `[B, num_actions]`."""
+
+    num_actions: int
+    hidden: tuple[int, ...] = (64, 64)
+    conv: tuple[Convolution, ...] = ()
+    layer_norm: bool = False
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        return nn.Dense(self.num_actions)(Encoder(self.hidden, self.conv, self.layer_norm)(obs))
+
+
+class Actor(nn.Module):
+    """Observations to actions in [−1, 1], `[B, action_size]`."""
+
+    action_size: int
+    hidden: tuple[int, ...] = (64, 64)
+    conv: tuple[Convolution, ...] = ()
+    layer_norm: bool = True
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        x = Encoder(self.hidden, self.conv, self.layer_norm, _glorot)(obs)
+        return jnp.tanh(nn.Dense(self.action_size, kernel_init=_near_zero)(x))
+
+
+class Critic(nn.Module):
+    """Observations and actions to values, `[B]`. The action joins the second layer, if any."""
+
+    hidden: tuple[int, ...] = (64, 64)
+    conv: tuple[Convolution, ...] = ()
+    layer_norm: bool = True
+
+    @nn.compact
+    def __call__(self, obs: Array, action: Array) -> Array:
+        join = min(1, len(self.hidden) - 1)
+        x = Encoder(self.hidden[:join], self.conv, self.layer_norm, _glorot)(obs)
+        # One layer over the concatenation, kept as two products: when many actions are tried in
+        # one state, the state's share is computed once.
+        width = self.hidden[join]
+        joint_init = _uniform((6 / (x.shape[-1] + action.shape[-1] + width)) ** 0.5)
+        x = nn.Dense(width, kernel_init=joint_init, dot_general=_dot)(x)
+        x += nn.Dense(width, kernel_init=joint_init, use_bias=False)(action)
+        x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+        x = Encoder(self.hidden[join + 1 :], (), self.layer_norm, _glorot)(x)
+        return nn.Dense(1, kernel_init=_near_zero)(x)[:, 0]
+
+
+def _uniform(limit: float) -> Initializer:
+    def init(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:
+        return jax.random.uniform(key, shape, dtype, -limit, limit)
+
+    return init
+
+
+_glorot = nn.initializers.glorot_uniform()
+_near_zero = _uniform(3e-3)
+
+
+def _patches(images: Array, size: int, stride: int) -> Array:
+    """Lay each window out as a row, so that a convolution is one matrix product.
+
+    A real convolution turns into a grouped one under vmap, which is several times slower.
+    """
+    for axis in (2, 1):
+        span = images.shape[axis] - size + 1
+        shifts = [jax.lax.slice_in_dim(images, at, at + span, stride, axis) for at in range(size)]
+        images = jnp.concatenate(shifts, axis=-1)
+    return images
+
+
+def _dot(x: Array, kernel: Array, *_: object, **__: object) -> Array:
+    return _matmul(x, kernel)
+
+
+@jax.custom_vjp
+def _matmul(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    # Transpose the activations and not the larger kernel. The barriers keep XLA from undoing
+    # that, and from fusing the slow transposes with the work that feeds them.
+    x, kernel = saved
+    hold = jax.lax.optimization_barrier
+    return hold(kernel @ hold(grad.T)).T, hold(hold(x).T) @ grad
+
+
+_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)

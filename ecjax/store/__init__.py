@@ -1,0 +1,1 @@
+"""A sweep's folder: its manifest, metrics, checkpoints and lock."""

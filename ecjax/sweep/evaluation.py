@@ -1,0 +1,103 @@
+"""Testing a block's policies, on environments and random streams of their own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ecjax import exploration
+from ecjax.agents import TabularState
+from ecjax.agents.actor_critic import BOUNDS
+from ecjax.envs import Pool
+from ecjax.sweep import loop, seeding
+from ecjax.sweep.loop import Learner, PureStages
+from ecjax.sweep.recipe import Traced
+
+
+def first_keys(seeds: Array, step: Array) -> Array:
+    """Key chains for a test, which depend on when it happens but not on earlier tests."""
+
+    def one_run(seed: Array) -> Array:
+        key = seeding.stream_key(seed, seeding.Stream.TESTING)
+        return jax.random.key_data(jax.random.fold_in(key, step))
+
+    return jax.vmap(one_run)(seeds)
+
+
+def test_actions(
+    stages: PureStages, links: Array, learner: Learner, numbers: Traced, obs: Array
+) -> tuple[Array, Array, Array]:
+    """The next links, the learned actions under the test noise, and keys for the task."""
+    recipe, spec = stages.recipe, stages.recipe.spec
+
+    def one_run(link: Array, learner: Learner, numbers: Traced, obs: Array) -> Any:
+        link, keys = seeding.advance(link, 2 + len(obs))
+        chosen = recipe.build(numbers, learner.moments).policy(learner.agent, obs, keys[0])
+        noise = numbers["test_noise"]
+        if spec.num_actions is None:
+            action = exploration.perturb_gaussian(keys[1], chosen, noise, **BOUNDS)
+        else:
+            prior = numbers.get("base_policy")
+            action = exploration.perturb_discrete(keys[1], chosen, spec.num_actions, noise, prior)
+        return link, spec.env_action(action.executed), keys[2:]
+
+    with jax.default_matmul_precision(recipe.shapes.precision):
+        return jax.vmap(one_run, (0, stages.learner_axes, 0, 0))(links, learner, numbers, obs)
+
+
+def play_on_device(stages: PureStages, links: Array, learner: Learner, numbers: Traced) -> Array:
+    """Returns `[runs, episodes]`. Each episode has its own environment and is played to its end."""
+    env, episodes = stages.env, stages.recipe.shapes.test_episodes
+    assert env is not None
+    links, keys = jax.vmap(lambda link: seeding.advance(link, 1))(links)
+    world = loop.start_envs(env, keys[:, 0], episodes)
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        playing, time, returns, links, world = carry
+        links, actions, keys = test_actions(stages, links, learner, numbers, world.obs)
+        world, outcome = loop.step_envs(env, world, actions, keys, restart=False)
+        returns += jnp.where(playing, outcome.score, 0)
+        return playing & ~outcome.ended, time + 1, returns, links, world
+
+    shape = (len(links), episodes)
+    start = jnp.ones(shape, bool), jnp.int32(0), jnp.zeros(shape, jnp.float32), links, world
+    limit = env.spec.time_limit
+    return jax.lax.while_loop(lambda c: jnp.any(c[0]) & (c[1] < limit), step, start)[2]
+
+
+def play_on_host(
+    pool: Pool, act: Callable[[np.ndarray], np.ndarray], halted: Callable[[], bool]
+) -> np.ndarray:
+    """The return of one episode per simulator. Those that have ended are no longer stepped."""
+    obs = pool.reset()
+    returns = np.zeros(len(obs))
+    playing = np.arange(len(obs))
+    while playing.size and not halted():
+        pool.send(act(obs)[playing], playing)
+        outcome = pool.receive()
+        obs[playing] = outcome.obs
+        returns[playing] += outcome.score
+        playing = playing[~outcome.ended]
+    return returns
+
+
+def policy_tables(stages: PureStages, learner: Learner, numbers: Traced) -> tuple[Array, Array]:
+    """Each run's greedy policy and its mixture with the training noise, `[runs, S, A]`."""
+    spec = stages.recipe.spec
+    assert spec.num_states and spec.num_actions
+
+    def one_run(learner: Learner, numbers: Traced) -> tuple[Array, Array]:
+        if isinstance(learner.agent, TabularState):
+            greedy = exploration.greedy_policy(learner.agent.result)
+        else:
+            policy = stages.recipe.build(numbers, learner.moments).policy
+            states = jnp.arange(spec.num_states)
+            best = jax.lax.map(lambda s: policy(learner.agent, s[None])[0], states, batch_size=256)
+            greedy = jax.nn.one_hot(best, spec.num_actions)
+        noise = numbers["noise"], numbers.get("base_policy")
+        return greedy, exploration.mixture_policy(greedy, *noise)
+
+    return jax.vmap(one_run, (stages.learner_axes, 0))(learner, numbers)

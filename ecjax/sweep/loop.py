@@ -1,0 +1,301 @@
+"""The one training loop, written over a block of runs.
+
+A cycle is a rollout followed by the updates that it has earned. Its stages are pure functions.
+They compile into one program when the environment and the replay are on the device, and are
+called one by one from the host when either is not.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ecjax import normalizer, replay
+from ecjax.agents import Transition
+from ecjax.envs import JaxEnv, TimeStep
+from ecjax.exploration import Action
+from ecjax.sweep import seeding, tally
+from ecjax.sweep.recipe import Recipe, Traced
+from ecjax.sweep.seeding import Stream
+
+# Schedules end before this step, so the count may stop here and never overflow.
+LAST_COUNTED_STEP = 2**31 - 2**16
+
+
+class Actor(NamedTuple):
+    key: Array
+    step: Array
+
+
+class World(NamedTuple):
+    env: Any
+    obs: Array
+
+
+class Learner(NamedTuple):
+    key: Any
+    agent: Any
+    moments: Any
+    credit: Any
+    """Steps not yet spent on updates, in units that make the ratio exact. Shared by the runs."""
+
+
+class Memory(NamedTuple):
+    key: Array
+    replay: replay.ReplayState
+
+
+class State(NamedTuple):
+    """All that a block needs to go on. Arrays have a leading axis of runs, but for shared counts."""
+
+    actor: Actor
+    world: World | None
+    """None if the simulators are on the host."""
+    learner: Learner
+    tally: tally.Tally
+    memory: Memory | None
+
+
+class Rollout(NamedTuple):
+    """Shaped `[runs, time, envs]`."""
+
+    transitions: Transition
+    score: Array
+    ended: Array
+    valid: Array | None
+
+
+def record(obs: Any, action: Action, outcome: TimeStep) -> Rollout:
+    transition = Transition(obs, action, outcome.reward, outcome.terminated, outcome.final_obs)
+    return Rollout(transition, outcome.score, outcome.ended, outcome.valid)
+
+
+class Stages(Protocol):
+    def collect(
+        self, actor: Actor, world: Any, learner: Learner, numbers: Traced
+    ) -> tuple[Actor, Callable[[], tuple[Any, Rollout]]]:
+        """Take every action of a rollout. The function returned waits for the last outcome."""
+
+    def absorb(
+        self, learner: Learner, counts: tally.Tally, rollout: Rollout
+    ) -> tuple[Learner, tally.Tally]: ...
+
+    def store(self, memory: Memory, rollout: Rollout) -> Memory: ...
+
+    def sample(self, memory: Memory) -> tuple[Array, Transition]: ...
+
+    def learn(
+        self, learner: Learner, counts: tally.Tally, batches: Transition, numbers: Traced
+    ) -> tuple[Learner, tally.Tally]: ...
+
+
+def cycle(stages: Stages, state: State, numbers: Traced, overlap: bool) -> State:
+    """With `overlap`, learning runs one rollout behind, while the host emulates and samples."""
+    actor, world, learner, counts, memory = state
+    if memory is not None and overlap:
+        key, batches = stages.sample(memory)
+        memory = memory._replace(key=key)
+    actor, finish = stages.collect(actor, world, learner, numbers)
+    if memory is not None and overlap:
+        learner, counts = stages.learn(learner, counts, batches, numbers)
+    world, rollout = finish()
+    learner, counts = stages.absorb(learner, counts, rollout)
+
+    if memory is None:
+        in_order = jax.tree.map(
+            lambda x: x.reshape(len(x), 1, -1, *x.shape[3:]), rollout.transitions
+        )
+        learner, counts = stages.learn(learner, counts, in_order, numbers)
+        return State(actor, world, learner, counts, None)
+
+    memory = stages.store(memory, rollout)
+    if not overlap:
+        key, batches = stages.sample(memory)
+        memory = memory._replace(key=key)
+        learner, counts = stages.learn(learner, counts, batches, numbers)
+    return State(actor, world, learner, counts, memory)
+
+
+class PureStages:
+    """The stages as traceable functions. `env` is None if the simulators are on the host."""
+
+    def __init__(self, recipe: Recipe, env: JaxEnv | None, example_numbers: Traced) -> None:
+        self.recipe, self.env = recipe, env
+        self.max_updates = math.ceil(recipe.steps_per_cycle / recipe.steps_per_update)
+        agent_axes = recipe.build(example_numbers, None).state_axes
+        self.learner_axes = Learner(0, agent_axes, 0, None)
+        self.replay = None if recipe.agent == "tabular" else _make_replay(recipe)
+
+    def init(self, seeds: Array, numbers: Traced) -> State:
+        """The first state, less the memory, which may live elsewhere."""
+        recipe, shapes = self.recipe, self.recipe.shapes
+
+        def one_run(seed: Array, numbers: Traced) -> tuple[Actor, Learner, tally.Tally]:
+            moments = normalizer.init(recipe.spec.obs_shape) if shapes.normalize_obs else None
+            weights_key = seeding.stream_key(seed, Stream.WEIGHTS)
+            agent = recipe.build(numbers, moments).init(weights_key, recipe.example_obs())
+            credit = jnp.int32(-shapes.learning_starts * recipe.steps_per_update.denominator)
+            return (
+                Actor(seeding.chain(seed, Stream.ACTING), jnp.int32(0)),
+                Learner(seeding.chain(seed, Stream.LEARNING), agent, moments, credit),
+                tally.init(shapes.num_envs, shapes.train_episodes),
+            )
+
+        batched = jax.vmap(one_run, out_axes=(0, self.learner_axes, 0))
+        actor, learner, counts = batched(seeds, numbers)
+        world = None
+        if self.env is not None:
+            keys = jax.vmap(lambda seed: seeding.stream_key(seed, Stream.STARTS))(seeds)
+            world = start_envs(self.env, keys, shapes.num_envs)
+        return State(actor, world, learner, counts, None)
+
+    def init_memory(self, seeds: Array) -> Memory | None:
+        if (buffer := self.replay) is None:
+            return None
+        return jax.vmap(lambda s: Memory(seeding.chain(s, Stream.SAMPLING), buffer.init()))(seeds)
+
+    def act(
+        self, actor: Actor, learner: Learner, numbers: Traced, obs: Array
+    ) -> tuple[Actor, Action, Array, Array]:
+        """One step's actions, those actions as the task takes them, and keys for the task."""
+        recipe, num_envs = self.recipe, self.recipe.shapes.num_envs
+
+        def one_run(actor: Actor, learner: Learner, numbers: Traced, obs: Array) -> Any:
+            link, keys = seeding.advance(actor.key, 1 + num_envs)
+            agent = recipe.build(numbers, learner.moments)
+            action = agent.act(learner.agent, obs, keys[0], _explore(actor.step, numbers))
+            step = jnp.minimum(actor.step + num_envs, LAST_COUNTED_STEP)
+            return Actor(link, step), action, recipe.spec.env_action(action.executed), keys[1:]
+
+        with jax.default_matmul_precision(recipe.shapes.precision):
+            return jax.vmap(one_run, (0, self.learner_axes, 0, 0))(actor, learner, numbers, obs)
+
+    def rollout(
+        self, actor: Actor, world: World, learner: Learner, numbers: Traced
+    ) -> tuple[Actor, World, Rollout]:
+        def step(carry: tuple[Actor, World], _: None) -> tuple[tuple[Actor, World], Rollout]:
+            assert self.env is not None
+            actor, before = carry
+            actor, action, env_action, keys = self.act(actor, learner, numbers, before.obs)
+            after, outcome = step_envs(self.env, before, env_action, keys, restart=True)
+            return (actor, after), record(before.obs, action, outcome)
+
+        length = self.recipe.shapes.rollout
+        (actor, world), steps = jax.lax.scan(step, (actor, world), length=length)
+        return actor, world, jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), steps)
+
+    def collect(
+        self, actor: Actor, world: World, learner: Learner, numbers: Traced
+    ) -> tuple[Actor, Callable[[], tuple[World, Rollout]]]:
+        actor, world, rollout = self.rollout(actor, world, learner, numbers)
+        return actor, lambda: (world, rollout)
+
+    def absorb(
+        self, learner: Learner, counts: tally.Tally, rollout: Rollout
+    ) -> tuple[Learner, tally.Tally]:
+        moments = learner.moments
+        if moments is not None:
+            seen = _rows((rollout.transitions.obs, rollout.valid))
+            moments = jax.vmap(normalizer.update)(moments, *seen)
+        earned = self.recipe.steps_per_cycle * self.recipe.steps_per_update.denominator
+        counts = jax.vmap(tally.add_steps)(counts, rollout.score, rollout.ended, rollout.valid)
+        return learner._replace(moments=moments, credit=learner.credit + earned), counts
+
+    def store(self, memory: Memory, rollout: Rollout) -> Memory:
+        assert self.replay is not None
+        rows = _rows((rollout.transitions, rollout.valid))
+        return memory._replace(replay=jax.vmap(self.replay.add)(memory.replay, *rows))
+
+    def sample(self, memory: Memory) -> tuple[Array, Transition]:
+        """The memory's next key, and batches for a whole cycle, `[runs, updates, batch]`."""
+        shape = (self.max_updates, self.recipe.shapes.batch_size)
+
+        def one_run(memory: Memory) -> tuple[Array, Transition]:
+            assert self.replay is not None
+            link, keys = seeding.advance(memory.key, 1)
+            rows = self.replay.sample(memory.replay, keys[0], math.prod(shape))
+            return link, jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows)
+
+        return jax.vmap(one_run)(memory)
+
+    def learn(
+        self, learner: Learner, counts: tally.Tally, batches: Transition, numbers: Traced
+    ) -> tuple[Learner, tally.Tally]:
+        price = self.recipe.steps_per_update.numerator
+        due = jnp.maximum(learner.credit, 0) // price
+
+        def one_run(learner: Learner, totals: tally.Totals, batches: Any, numbers: Traced) -> Any:
+            agent = self.recipe.build(numbers, learner.moments)
+            link, keys = seeding.advance(learner.key, self.max_updates)
+
+            def update(index: Array, carry: tuple[Any, tally.Totals]) -> tuple[Any, tally.Totals]:
+                batch, key = jax.tree.map(lambda x: x[index], (batches, keys))
+                state, metrics = agent.update(carry[0], batch, key)
+                return state, tally.add_update(carry[1], metrics)
+
+            state, totals = jax.lax.fori_loop(0, due, update, (learner.agent, totals))
+            credit = learner.credit - due * price
+            return Learner(link, state, learner.moments, credit), tally.end_cycle(totals)
+
+        batched = jax.vmap(one_run, (self.learner_axes, 0, 0, 0), (self.learner_axes, 0))
+        with jax.default_matmul_precision(self.recipe.shapes.precision):
+            learner, totals = batched(learner, counts.totals, batches, numbers)
+        return learner, counts._replace(totals=totals)
+
+
+def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
+    """`count` environments for each run's key."""
+    split = jax.vmap(lambda key: jax.random.split(key, count))(keys)
+    with jax.default_matmul_precision("highest"):
+        state, obs = env.reset(split.reshape(-1))
+    return World(strongly_typed(state), obs.reshape(len(keys), count, *obs.shape[1:]))
+
+
+def step_envs(
+    env: JaxEnv, world: World, actions: Array, keys: Array, restart: bool
+) -> tuple[World, TimeStep]:
+    """Step `[runs, envs]` environments as one flat batch."""
+    flat_actions = actions.reshape(keys.size, *actions.shape[2:])
+    with jax.default_matmul_precision("highest"):
+        state, outcome = env.step(world.env, flat_actions, keys.reshape(-1), restart)
+    outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
+    return World(state, outcome.obs), outcome
+
+
+def strongly_typed(tree: Any) -> Any:
+    """Weak types that differ between calls would compile a program twice."""
+    return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), tree)
+
+
+def _explore(step: Array, numbers: Traced) -> Array:
+    """The chance of a random choice."""
+    left = jnp.maximum(numbers["explore_steps"] - step, 0) / jnp.maximum(
+        numbers["explore_steps"], 1
+    )
+    annealed = numbers["explore_final"] + (1 - numbers["explore_final"]) * left
+    return jnp.where(step < numbers["warmup_steps"], 1.0, annealed)
+
+
+def _rows(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), tree)
+
+
+def example_transition(recipe: Recipe) -> Transition:
+    spec, struct = recipe.spec, jax.ShapeDtypeStruct
+    obs = struct(spec.obs_shape, spec.obs_dtype)
+    if spec.num_actions is None:
+        vector = struct((len(spec.action_low),), jnp.float32)
+        action = Action(vector, vector)
+    else:
+        action = Action(struct((), jnp.int32), struct((), jnp.int32), struct((), bool))
+    return Transition(obs, action, struct((), jnp.float32), struct((), bool), obs)
+
+
+def _make_replay(recipe: Recipe) -> replay.Replay:
+    example, shapes = example_transition(recipe), recipe.shapes
+    if recipe.spec.family == "atari":
+        return replay.frame_replay(example, shapes.replay_size, shapes.num_envs)
+    return replay.uniform_replay(example, shapes.replay_size)

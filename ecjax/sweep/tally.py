@@ -1,0 +1,80 @@
+"""What one run counts as it trains."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ecjax.agents.base import Metrics
+
+
+class Totals(NamedTuple):
+    """Sums since the last row of metrics. The host adds them up, so they cannot overflow."""
+
+    loss: Array
+    mean_q: Array
+    updates: Array
+    episodes: Array
+    invalid_steps: Array
+    healthy_cycles: Array
+    """Cycles before the first loss or reward that was not finite."""
+    broken: Array
+
+
+class Tally(NamedTuple):
+    open_returns: Array
+    """The return so far in each environment."""
+    recent_returns: Array
+    """A ring of the last K whole episodes."""
+    position: Array
+    filled: Array
+    totals: Totals
+
+
+def init(num_envs: int, window: int) -> Tally:
+    real, whole = jnp.float32(0), jnp.uint32(0)
+    totals = Totals(real, real, whole, whole, whole, whole, jnp.bool_(False))
+    returns = jnp.zeros(num_envs, jnp.float32), jnp.zeros(window, jnp.float32)
+    return Tally(*returns, jnp.int32(0), jnp.int32(0), totals)
+
+
+def add_steps(tally: Tally, score: Array, ended: Array, valid: Array | None) -> Tally:
+    """Count a rollout, `[T, E]`."""
+    totals = tally.totals._replace(
+        episodes=tally.totals.episodes + jnp.sum(ended, dtype=jnp.uint32),
+        broken=tally.totals.broken | ~jnp.isfinite(jnp.sum(score)),
+    )
+    if valid is not None:
+        invalid = totals.invalid_steps + jnp.sum(~valid, dtype=jnp.uint32)
+        totals = totals._replace(invalid_steps=invalid)
+
+    def accumulate(so_far: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = so_far + step[0]
+        return jnp.where(step[1], 0, total), total
+
+    open_returns, returns = jax.lax.scan(accumulate, tally.open_returns, (score, ended))
+    window = len(tally.recent_returns)
+    rank = jnp.cumsum(ended.ravel(), dtype=jnp.int32)
+    kept = ended.ravel() & (rank > rank[-1] - window)
+    slots = jnp.where(kept, (tally.position + rank - 1) % window, window)
+    return Tally(
+        open_returns,
+        tally.recent_returns.at[slots].set(returns.ravel(), mode="drop"),
+        (tally.position + rank[-1]) % window,
+        jnp.minimum(tally.filled + rank[-1], window),
+        totals,
+    )
+
+
+def add_update(totals: Totals, metrics: Metrics) -> Totals:
+    return totals._replace(
+        loss=totals.loss + metrics["loss"].astype(jnp.float32),
+        mean_q=totals.mean_q + metrics["mean_q"].astype(jnp.float32),
+        updates=totals.updates + 1,
+    )
+
+
+def end_cycle(totals: Totals) -> Totals:
+    broken = totals.broken | ~jnp.isfinite(totals.loss + totals.mean_q)
+    return totals._replace(broken=broken, healthy_cycles=totals.healthy_cycles + ~broken)
