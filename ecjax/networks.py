@@ -6,8 +6,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn.initializers import Initializer
 
+from ecjax import layers
+
 Convolution = tuple[int, int, int]
 """Features, kernel size and stride."""
+
+
+class Conv(nn.Module):
+    features: int
+    size: int
+    stride: int
+    kernel_init: Initializer
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        shape = (self.size, self.size, images.shape[-1], self.features)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
+        return layers.convolve(images, kernel, self.stride) + bias[None, None, None]
 
 
 class Encoder(nn.Module):
@@ -21,9 +37,7 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for features, size, stride in self.conv:
-            x = _patches(x, size, stride)
-            rows = nn.Dense(features, kernel_init=self.kernel_init)(x.reshape(-1, x.shape[-1]))
-            x = nn.relu(rows).reshape(*x.shape[:-1], features)
+            x = nn.relu(Conv(features, size, stride, self.kernel_init)(x))
         x = x.reshape(x.shape[0], -1)
         for features in self.hidden:
             x = nn.Dense(features, kernel_init=self.kernel_init, dot_general=_dot)(x)
@@ -91,33 +105,5 @@ _glorot = nn.initializers.glorot_uniform()
 _near_zero = _uniform(3e-3)
 
 
-def _patches(images: Array, size: int, stride: int) -> Array:
-    """Lay each window out as a row, so that a convolution is one matrix product.
-
-    A real convolution turns into a grouped one under vmap, which is several times slower.
-    """
-    for axis in (2, 1):
-        span = images.shape[axis] - size + 1
-        shifts = [jax.lax.slice_in_dim(images, at, at + span, stride, axis) for at in range(size)]
-        images = jnp.concatenate(shifts, axis=-1)
-    return images
-
-
 def _dot(x: Array, kernel: Array, *_: object, **__: object) -> Array:
-    return _matmul(x, kernel)
-
-
-@jax.custom_vjp
-def _matmul(x: Array, kernel: Array) -> Array:
-    return x @ kernel
-
-
-def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    # Transpose the activations and not the larger kernel. The barriers keep XLA from undoing
-    # that, and from fusing the slow transposes with the work that feeds them.
-    x, kernel = saved
-    hold = jax.lax.optimization_barrier
-    return hold(kernel @ hold(grad.T)).T, hold(hold(x).T) @ grad
-
-
-_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+    return layers.matmul(x, kernel)
