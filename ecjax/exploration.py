@@ -74,7 +74,7 @@ def choose_continuous(
 ) -> Array:
     """Keep each action `[..., D]`, or with probability `explore` pick one uniformly in bounds."""
     uniform = jax.random.uniform(key, (*mean.shape[:-1], mean.shape[-1] + 1), mean.dtype)
-    low, high = (_per_dimension("a bound", bound, mean) for bound in (low, high))
+    low, high = (per_dimension("a bound", bound, mean) for bound in (low, high))
     swap = uniform[..., 0] < explore
     return jnp.where(swap[..., None], low + (high - low) * uniform[..., 1:], mean)
 
@@ -94,8 +94,8 @@ def gaussian_draws(
         raise ValueError("a continuous action needs a last axis, even of length 1")
     if _is_plain(sigma) and not np.all(np.asarray(sigma) >= 0):
         raise ValueError(f"sigma must not be negative or NaN, got {sigma}")
-    sigma = _per_dimension("sigma", sigma, mean)[None]
-    low, high = (_per_dimension("a bound", bound, mean)[None] for bound in (low, high))
+    sigma = per_dimension("sigma", sigma, mean)[None]
+    low, high = (per_dimension("a bound", bound, mean)[None] for bound in (low, high))
     noise = jax.random.normal(key, (count, *mean.shape), jnp.result_type(mean, float))
     return jnp.clip(mean[None] + sigma * noise, low, high)
 
@@ -127,7 +127,7 @@ def _base_policy(probabilities: ArrayLike, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(jnp.asarray(probabilities), shape)
 
 
-def _per_dimension(name: str, value: ArrayLike, action: Array) -> Array:
+def per_dimension(name: str, value: ArrayLike, action: Array) -> Array:
     check_shape(name, value, (), action.shape[-1:], action.shape)
     return jnp.broadcast_to(jnp.asarray(value, jnp.result_type(action, float)), action.shape)
 

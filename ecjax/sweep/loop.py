@@ -248,7 +248,7 @@ class PureStages:
 
 def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
     """`count` environments for each run's key."""
-    split = jax.vmap(lambda key: jax.random.split(key, count))(keys)
+    split = jax.vmap(lambda key: jax.random.split(key, count))(seeding.standard(keys))
     with jax.default_matmul_precision("highest"):
         state, obs = env.reset(split.reshape(-1))
     return World(strongly_typed(state), obs.reshape(len(keys), count, *obs.shape[1:]))
@@ -260,7 +260,7 @@ def step_envs(
     """Step `[runs, envs]` environments as one flat batch."""
     flat_actions = actions.reshape(keys.size, *actions.shape[2:])
     with jax.default_matmul_precision("highest"):
-        state, outcome = env.step(world.env, flat_actions, keys.reshape(-1), restart)
+        state, outcome = env.step(world.env, flat_actions, seeding.standard(keys).ravel(), restart)
     outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
     return World(state, outcome.obs), outcome
 

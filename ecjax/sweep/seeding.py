@@ -3,11 +3,12 @@
 import enum
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-GENERATOR = "threefry2x32"
+from ecjax.sweep.splitmix import SPLITMIX
+
+STANDARD = "threefry2x32"
 _PRIME = 2**31 - 1
 _MAX_ENVS = 4096
 
@@ -22,7 +23,7 @@ class Stream(enum.IntEnum):
 
 
 def stream_key(seed: ArrayLike, stream: Stream) -> Array:
-    return jax.random.fold_in(jax.random.key(seed, impl=GENERATOR), int(stream))
+    return jax.random.fold_in(jax.random.key(seed, impl=STANDARD), int(stream))
 
 
 def chain(seed: ArrayLike, stream: Stream) -> Array:
@@ -32,8 +33,13 @@ def chain(seed: ArrayLike, stream: Stream) -> Array:
 
 def advance(link: Array, count: int) -> tuple[Array, Array]:
     """The next link of a chain, and `count` keys."""
-    keys = jax.random.split(jax.random.wrap_key_data(link, impl=GENERATOR), count + 1)
-    return jnp.asarray(jax.random.key_data(keys[0])), keys[1:]
+    keys = jax.random.split(jax.random.wrap_key_data(link, impl=SPLITMIX), count + 1)
+    return jax.random.key_data(keys[0]), keys[1:]
+
+
+def standard(keys: Array) -> Array:
+    """Keys for environments, whose code may need JAX's own generator."""
+    return jax.random.wrap_key_data(jax.random.key_data(keys), impl=STANDARD)
 
 
 def training_seeds(seed: int, count: int, cycle: int) -> list[int]:

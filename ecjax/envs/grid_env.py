@@ -1,0 +1,79 @@
+"""Grid worlds, whose exact model also scores the policies that are learned on them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ecjax import mdp
+from ecjax.config.settings import SETTINGS
+from ecjax.envs.base import JaxEnv, Spec, TimeStep
+from ecjax.mdp import gridmap
+from ecjax.mdp.gridmap import GridMap
+
+
+def names() -> list[str]:
+    return list(gridmap.BUILT_IN)
+
+
+def make(
+    name: str,
+    saved_text: str | None,
+    time_limit: int | None = None,
+    gamma: float = SETTINGS["gamma"].default,
+    **_: Any,
+) -> JaxEnv:
+    grid = GridMap.parse(saved_text) if saved_text else GridMap.load(name)
+    return _shared_env(grid, gamma, time_limit or max(1000, 4 * int(grid.free.sum())))
+
+
+class GridEnv(JaxEnv):
+    def __init__(self, grid: GridMap, gamma: float, time_limit: int) -> None:
+        self._model, self._start = grid.mdp(gamma), grid.start
+        reached, rewards, ends = grid.moves(gamma)
+        self._moves = reached.ravel(), rewards.astype(np.float32).ravel(), ends.ravel()
+        self.spec = Spec("grid", time_limit, (), "int32", len(reached), len(gridmap.MOVES))
+        self.details = {"library": "ecjax grid", "map": grid.text}
+        self.alpha_map = grid.alpha
+        self.exact_gap = self._exact_gap
+
+    def reset(self, keys: Array) -> tuple[Any, Array]:
+        start = jnp.full(len(keys), self._start, jnp.int32)
+        return (start, jnp.zeros_like(start)), start
+
+    def step(
+        self, state: Any, actions: Array, keys: Array, restart: bool = True
+    ) -> tuple[Any, TimeStep]:
+        cell, time = state
+        move = cell * len(gridmap.MOVES) + actions
+        reached, reward, terminated = (
+            jnp.asarray(table).at[move].get(mode="promise_in_bounds") for table in self._moves
+        )
+        ended = terminated | (time + 1 >= self.spec.time_limit)
+        cell = jnp.where(ended, self._start, reached)
+        state = cell, jnp.where(ended, 0, time + 1)
+        return state, TimeStep(cell, reached, reward, terminated, ended, reward)
+
+    def _exact_gap(self, policies: np.ndarray) -> np.ndarray:
+        # On the CPU, since a TPU has no float64.
+        with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            flat = policies.reshape(-1, *policies.shape[-2:]).astype(np.float64)
+            # Float32 rounding would otherwise leak probability at every step.
+            flat /= flat.sum(axis=-1, keepdims=True)
+            values = np.asarray(_mean_values(self._model, flat))
+            return (self._best_mean_value - values).reshape(policies.shape[:-2])
+
+    @functools.cached_property
+    def _best_mean_value(self) -> float:
+        return float(np.mean(np.asarray(jax.jit(mdp.value_iteration)(self._model))))
+
+
+_shared_env = functools.lru_cache(maxsize=64)(GridEnv)
+
+
+@jax.jit
+def _mean_values(model: mdp.MDP, policies: Array) -> Array:
+    return jax.lax.map(lambda policy: jnp.mean(mdp.evaluate(model, policy)), policies)
