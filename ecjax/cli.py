@@ -1,7 +1,6 @@
 """The `ecjax` command. JAX is imported only once the settings have passed their first checks."""
 
 import argparse
-import logging
 import os
 import re
 import signal
@@ -120,8 +119,6 @@ def _start_jax(args: argparse.Namespace) -> None:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ecjax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # Orbax reports each routine step of a save as a warning.
-    logging.getLogger("absl").setLevel(logging.ERROR)
     timeouts = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
     if args.coordinator:
         listen = args.coordinator if args.coordinator.startswith(("127.", "localhost")) else None

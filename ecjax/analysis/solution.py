@@ -85,7 +85,9 @@ def _solve(model: mdp.MDP, alpha: Array) -> Solution:
     v = mdp.value_iteration(model, alpha)
     policy = _best(mdp.q_values(model, v))
     blind = mdp.evaluate(model, _best(mdp.expected_q(model, 0.0)), alpha)
-    return Solution(policy, v, mdp.evaluate(model, policy), blind, mdp.alpha_bias_bound(model, alpha))
+    return Solution(
+        policy, v, mdp.evaluate(model, policy), blind, mdp.alpha_bias_bound(model, alpha)
+    )
 
 
 def _best(q: Array) -> Array:
@@ -104,7 +106,9 @@ def _draw(grid: GridMap, labels: list[str], solutions: list[Solution]) -> Figure
         axes = figure.add_subplot(rows, columns, place + 1, xticks=[], yticks=[])
         values = np.full(grid.cells.shape, np.nan)
         values[grid.free] = found.with_noise
-        image = axes.imshow(values, "Blues", vmin=everything.min(), vmax=everything.max(), alpha=0.75)
+        image = axes.imshow(
+            values, "Blues", vmin=everything.min(), vmax=everything.max(), alpha=0.75
+        )
         for symbol, colour in CELL_COLOURS.items():
             axes.imshow(np.where(grid.cells == symbol, 1, np.nan), ListedColormap([colour]))
         if max(height, width) <= MAX_SIDE_WITH_ARROWS:

@@ -50,9 +50,8 @@ def _installed_ids(libraries: Any) -> list[str]:
 
 def _adapter(library: str) -> ModuleType:
     if library in EXTRAS and importlib.util.find_spec(library) is None:
-        raise InputError(
-            f'{library} is not installed; in the ecjax folder run: pip install ".[{EXTRAS[library]}]"'
-        )
+        command = f'pip install ".[{EXTRAS[library]}]"'
+        raise InputError(f"{library} is not installed; in your clone of ecjax run: {command}")
     return importlib.import_module(f"ecjax.envs.{library}_env")
 
 

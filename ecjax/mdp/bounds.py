@@ -51,7 +51,11 @@ def gaussian_bias_bound(
 
 
 def gaussian_sensitivity_bound(
-    sigma: ArrayLike, best_means: ArrayLike, used_means: ArrayLike, delta: ArrayLike, gamma: ArrayLike
+    sigma: ArrayLike,
+    best_means: ArrayLike,
+    used_means: ArrayLike,
+    delta: ArrayLike,
+    gamma: ArrayLike,
 ) -> Array:
     """Theorem 8's sensitivity: γ δ min(max_s ‖μ*(s) − μ̂(s)‖_{σ⁻²}, 2) / (1 − γ).
 
@@ -67,6 +71,7 @@ def gaussian_sensitivity_bound(
 
 
 def _vector(sigma: ArrayLike) -> Array:
-    if jnp.ndim(sigma) != 1:
+    sigma = jnp.asarray(sigma)
+    if sigma.ndim != 1:
         raise ValueError("sigma must have one entry per action dimension, such as [0.2]")
-    return jnp.asarray(sigma)
+    return sigma

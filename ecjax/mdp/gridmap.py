@@ -91,7 +91,9 @@ class GridMap:
         row, column = np.moveaxis(np.where(blocked[..., None], here, aim), -1, 0)
         falls, wins, rests = (cells[row, column] == symbol for symbol in "CGg")
         walking = options["step_reward"] + rests * 0.01 * (1 - gamma)
-        rewards = np.select([falls, wins], [options["cliff_reward"], options["goal_reward"]], walking)
+        rewards = np.select(
+            [falls, wins], [options["cliff_reward"], options["goal_reward"]], walking
+        )
         reached = np.where(falls | wins, self.start, numbers[row, column]).astype(np.int32)
         return reached, rewards, wins | (falls & (options["cliff"] == "ends"))
 

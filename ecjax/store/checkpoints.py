@@ -141,7 +141,8 @@ def _checkpointer() -> Any:
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     handlers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _OwnArrays(deepcopy_host_arrays=False))
+        (np.ndarray, _OwnArrays(deepcopy_host_arrays=False)),
+        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
     )
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, type_handler_registry=handlers

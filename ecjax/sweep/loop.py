@@ -49,7 +49,7 @@ class Memory(NamedTuple):
 
 
 class State(NamedTuple):
-    """All that a block needs to go on. Arrays have a leading axis of runs, but for shared counts."""
+    """All that a block needs to go on. Arrays lead with an axis of runs, shared counts aside."""
 
     actor: Actor
     world: World | None

@@ -14,13 +14,16 @@ class Progress:
     """Counts environment steps, summed over the runs."""
 
     def __init__(self, total: int, done: int, shown: bool) -> None:
-        self._total, self._shown = total, shown
+        self._total, self._at_start, self._shown = total, done, shown
         self._bar = tqdm(
             total=total, initial=done, disable=not (shown and sys.stderr.isatty()), **_UNITS
         )
         self._last_line = (time.monotonic(), done)
 
     def update(self, done: int) -> None:
+        if done == self._at_start:
+            # Time spent compiling says nothing about the time left.
+            self._last_line = (time.monotonic(), done)
         if not self._bar.disable:
             self._bar.update(done - self._bar.n)
             return

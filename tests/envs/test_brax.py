@@ -1,0 +1,117 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from brax import envs as brax_envs
+from brax.envs.base import Env, State
+
+import ecjax
+from ecjax import InputError, envs
+from ecjax.envs.brax_env import BraxEnv
+from tests.helpers import assert_same_metrics, saved, train, weights
+
+TINY = {"criterion": "surrogate", "hidden": [8], "rollout": 10, "replay_size": 400, "batch_size": 8}
+
+
+class Drift(Env):
+    """A Brax-style task. It breaks down after an action above 0.9, and does not notice."""
+
+    observation_size, action_size, backend = 1, 1, "none"
+
+    def reset(self, rng):
+        return State(None, jax.random.uniform(rng, (1,)), jnp.float32(0), jnp.float32(0))
+
+    def step(self, state, action):
+        obs = jnp.where(action > 0.9, jnp.nan, state.obs + 1)
+        return state.replace(obs=obs, reward=obs[0] * 0 + 1)
+
+
+def rollout(env, actions, key=0):
+    keys = jax.random.split(jax.random.key(key), actions.shape[1])
+    state, first = env.reset(keys)
+    steps = jax.lax.scan(lambda state, action: env.step(state, action, keys), state, actions)[1]
+    return first, steps
+
+
+def test_final_observations_are_real_and_starts_are_fresh():
+    env = envs.make("brax/inverted_pendulum", backend="positional", time_limit=12)
+    actions = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (60, 2, 1))
+    _, steps = jax.device_get(jax.jit(lambda: rollout(env, actions))())
+    np.testing.assert_array_equal(steps.terminated, np.abs(steps.final_obs[..., 1]) > 0.2)
+    assert steps.terminated[:, 0].any()
+    assert np.flatnonzero(steps.ended[:, 1] & ~steps.terminated[:, 1]).tolist() == [
+        11,
+        23,
+        35,
+        47,
+        59,
+    ]
+    starts = steps.obs[steps.ended]
+    assert np.abs(starts).max() < 0.02
+    assert len(np.unique(starts, axis=0)) == len(starts)
+
+
+def test_resets_are_rare_and_do_not_depend_on_neighbours():
+    calls = []
+
+    class Counted(BraxEnv):
+        def _starts(self, key_data):
+            jax.debug.callback(lambda: calls.append(1))
+            return super()._starts(key_data)
+
+    # Ten environments with episodes of ten steps, one of which ends at every step.
+    staggered = jnp.zeros((100, 10, 1)).at[jnp.arange(10), jnp.arange(10)].set(1.0)
+    _, steps = rollout(Counted("drift", Drift(), 10), staggered)
+    assert steps.ended.any(axis=1).all()
+    assert len(calls) <= 12
+    _, others = rollout(BraxEnv("drift", Drift(), 10), staggered.at[:, 1:].set(0))
+    np.testing.assert_array_equal(steps.obs[:, 0], others.obs[:, 0])
+
+
+def test_a_nan_step_is_counted_and_kept_out_of_learning():
+    settings = TINY | {"seeds": 1, "steps": 300, "time_limit": 50, "block_size": 2}
+    results = train("out", env=Drift(), sigma=[0.01, 1.0], **settings)
+    final = results.metrics.groupby("run").tail(1)
+    calm, wild = final["invalid_steps"]
+    assert calm == 0
+    assert wild > 20
+    assert final["episodes"].iloc[1] >= wild
+    assert final["failed_step"].isna().all()
+    assert np.isfinite(weights("out")).all()
+    for count in ("memory.replay.size", "learner.moments.seen"):
+        assert saved("out", count)[count].tolist() == [300, 300 - wild]
+    assert f"broke down in {wild} training step" in str(results)
+
+    train("calm", env=Drift(), sigma=[0.01, 0.02], **settings)
+    np.testing.assert_array_equal(weights("calm")[0], weights("out")[0])
+
+
+def test_a_wrapped_environment_is_refused():
+    with pytest.raises(InputError, match="hide the true final observation"):
+        train("out", env=brax_envs.create("fast"))
+
+
+def test_an_mjx_sweep_compiles_once_and_resumes_bit_identical():
+    settings = TINY | {
+        "env": "brax/hopper",
+        "seeds": 1,
+        "test_episodes": 0,
+        "log_every": 50,
+        "test_every": 200,
+    }
+    train("unbroken", steps=200, **settings)
+    compiled = []
+
+    def listen(event, _, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            compiled.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    train("broken", steps=100, **settings)
+    results = ecjax.resume("broken", steps=200, progress=False)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert "jit(chunk)" not in compiled
+    assert_same_metrics("unbroken", "broken")
+    np.testing.assert_array_equal(weights("unbroken"), weights("broken"))
+    assert results.metrics["episodes"].max() > 1
+    assert " mjx" in " ".join(str(results).split())

@@ -1,0 +1,36 @@
+"""Every listed id trains for a few steps. `pytest -m slow` runs all those that are not sampled."""
+
+import numpy as np
+import pytest
+
+from ecjax import envs
+from tests.helpers import train
+
+SAMPLE = {
+    "gymnax/Breakout-MinAtar",
+    "gymnax/FrozenLake-misc",
+    "gymnax/PointRobot-misc",
+    "envpool/Frostbite-v5",
+    "envpool/Acrobot-v1",
+    "envpool/Humanoid-v5",
+    "grid/cliff",
+}
+# MNISTBandit downloads its data.
+IDS = [name for found in envs.available().values() for name in found if "MNIST" not in name]
+
+
+@pytest.mark.parametrize(
+    "env", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in IDS]
+)
+def test_it_trains_with_finite_results(env):
+    settings = {
+        "num_envs": 1,
+        "rollout": 4,
+        "batch_size": 4,
+        "replay_size": 100,
+        "learning_starts": 8,
+    }
+    settings |= {"time_limit": 8, "test_episodes": 1, "steps": 24, "log_every": 24}
+    final = train("out", env=env, criterion="surrogate", seeds=1, **settings).metrics.iloc[-1]
+    assert np.isfinite(final[["train_return", "test_return", "loss", "mean_q"]].astype(float)).all()
+    assert final["updates"] >= 4

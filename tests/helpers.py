@@ -1,0 +1,104 @@
+"""What many tests need: small sweeps, real processes, and a look inside checkpoints."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import ecjax
+from ecjax.store.checkpoints import PartCheckpoints
+from ecjax.store.folder import Folder
+
+ROOT = Path(__file__).parent.parent
+
+# Most tests share these shapes, and so one compiled program.
+SMALL = {
+    "env": "gymnax/CartPole-v1",
+    "criterion": "expected",
+    "seeds": 4,
+    "steps": 1200,
+    "hidden": [16],
+    "replay_size": 500,
+    "learning_starts": 40,
+    "explore_steps": 200,
+    "test_episodes": 2,
+    "log_every": 200,
+    "test_every": 400,
+    "block_size": 2,
+}
+
+
+def train(out, **settings):
+    return ecjax.train(out=out, progress=False, **settings)
+
+
+def train_small(out, **changes):
+    return train(out, **(SMALL | changes))
+
+
+def flags(settings):
+    return ["--set", *(f"{name}={value}" for name, value in settings.items())]
+
+
+def start(*args, env=None, **options):
+    """The real command in a process of its own."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", "ecjax", *map(str, args)]
+    return subprocess.Popen(command, env=environment, **pipes, **options)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def newest_checkpoint(folder, part=0):
+    newest = PartCheckpoints(Folder(folder), part).newest_complete()
+    return int(newest.path.name) if newest else 0
+
+
+def untimed_metrics(folder):
+    """metrics.csv as text, less the timing column."""
+    return pd.read_csv(Path(folder, "metrics.csv"), dtype=str).drop(columns="seconds")
+
+
+def assert_same_metrics(first, second):
+    pd.testing.assert_frame_equal(untimed_metrics(first), untimed_metrics(second))
+
+
+def saved(folder, prefix, runs=None):
+    """The newest saved arrays under a name, each with one row per run, in the order of the runs."""
+    files = Folder(folder)
+    by_run = {}
+    for number, part in enumerate(files.read_manifest().parts):
+        state = PartCheckpoints(files, number).newest_complete().read("state")
+        wanted = {k: v for k, v in state.items() if k.startswith(prefix) and v.ndim > 1}
+        for place, run in enumerate(part["runs"]):
+            where = divmod(place, part["block_size"])
+            by_run[run] = {name: value[where] for name, value in wanted.items()}
+    each = [by_run[run] for run in runs or sorted(by_run)]
+    assert each[0], prefix
+    return {name: np.stack([arrays[name] for arrays in each]) for name in each[0]}
+
+
+def weights(folder):
+    """Each run's whole learner as one row."""
+    arrays = saved(folder, "learner.agent").values()
+    return np.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)

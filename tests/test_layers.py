@@ -1,0 +1,56 @@
+import jax
+import numpy as np
+import pytest
+
+from ecjax import layers, normalizer
+
+
+def assert_same_with_gradients(ours, reference, *inputs):
+    def outputs(function):
+        value, pull_back = jax.vjp(function, *inputs)
+        return value, *pull_back(jax.numpy.cos(value))
+
+    with jax.default_matmul_precision("highest"):
+        for got, wanted in zip(
+            *(jax.jit(outputs, static_argnums=0)(f) for f in (ours, reference)), strict=True
+        ):
+            np.testing.assert_allclose(got, wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "channels"), [(3, 1, 4), (3, 1, 16), (4, 2, 3), (8, 4, 2)]
+)
+def test_convolution_equals_the_library_one_under_vmap(size, stride, channels):
+    rng = np.random.default_rng(0)
+    images = rng.normal(size=(2, 3, 15, 18, channels)).astype(np.float32)
+    kernel = rng.normal(size=(2, size, size, channels, 5)).astype(np.float32) / 10
+
+    def reference(x, w):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, w, (stride, stride), "VALID", dimension_numbers=layout
+        )
+
+    ours = jax.vmap(lambda x, w: layers.convolve(x, w, stride))
+    assert_same_with_gradients(ours, jax.vmap(reference), images, kernel)
+
+
+def test_matmul_equals_the_plain_product():
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(size=shape).astype(np.float32) for shape in [(7, 4), (4, 3)])
+    assert_same_with_gradients(layers.matmul, jax.numpy.matmul, x, kernel)
+
+
+def test_running_moments_equal_those_of_the_kept_rows():
+    rng = np.random.default_rng(0)
+    data = rng.normal([100, 0], [3, 0.01], size=(6, 50, 2))
+    keep = rng.random((6, 50)) < 0.8
+    keep[0] = False
+    data[~keep] = np.nan
+    moments = normalizer.init((2,))
+    for batch, mask in zip(data, keep, strict=True):
+        moments = normalizer.update(moments, batch, mask)
+    mean, deviation = data[keep].mean(axis=0), data[keep].std(axis=0)
+    got = normalizer.normalize(moments, np.array([[103, 0.1], [1e4, -9]]))
+    # The second deviation is below the floor.
+    np.testing.assert_allclose(got, [([103, 0.1] - mean) / [deviation[0], 0.1], [5, -5]], rtol=1e-4)
