@@ -32,7 +32,7 @@ class Results:
         return metrics.read(self._files)
 
     def summary(self) -> pd.DataFrame:
-        """Final scores per combination of settings: means, 95% half-widths (`_ci`), counts (`_n`)."""
+        """Final scores per variant: means, 95% half-widths (`_ci`) and counts (`_n`)."""
         return summary.summarize(self._manifest, self.metrics)
 
     def policy(self, run: int) -> Policy:

@@ -28,7 +28,7 @@ SWEEP_FLAGS = {
     "shard": "I/N",
 }
 # Hosts are told within this time that one of them has died.
-HEARTBEAT_SECONDS = 30
+LOSS_SECONDS = 30
 
 
 def main() -> NoReturn:
@@ -38,6 +38,8 @@ def main() -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if status > 128:
+        if "jax" in sys.modules:
+            sys.modules["jax"].distributed.shutdown()
         # Everything is saved: do not wait for a thread that is still compiling.
         os._exit(status)
     sys.exit(status)
@@ -116,10 +118,12 @@ def _start_jax(args: argparse.Namespace) -> None:
         raise InputError("give --coordinator, --processes N and --process-id from 0 to N − 1")
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ecjax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    timeouts = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+    timeouts: dict[str, Any] = {
+        f"{kind}_timeout_seconds": LOSS_SECONDS for kind in ("heartbeat", "shutdown")
+    }
     if args.coordinator:
         listen = args.coordinator if args.coordinator.startswith(("127.", "localhost")) else None
         jax.distributed.initialize(

@@ -1,5 +1,7 @@
 """The default networks. All take a batch of float observations, `[B, ...]`."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -94,11 +96,8 @@ class Critic(nn.Module):
         return nn.Dense(1, kernel_init=_near_zero)(x)[:, 0]
 
 
-def _uniform(limit: float) -> Initializer:
-    def init(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:
-        return jax.random.uniform(key, shape, dtype, -limit, limit)
-
-    return init
+def _uniform(limit: float) -> Any:
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -limit, limit)
 
 
 _glorot = nn.initializers.glorot_uniform()

@@ -1,5 +1,11 @@
+import os
+
 import jax
 import pytest
+
+# Layouts follow the hardware, so the tests fix it. JAX_PLATFORMS=cuda,cpu runs them on a GPU.
+os.environ["SLURM_CPUS_PER_TASK"] = "2"
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 
 @pytest.fixture(autouse=True)

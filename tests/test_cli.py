@@ -142,7 +142,12 @@ def test_envs_lists_each_library(capsys):
 
 
 def test_help_and_early_refusals_do_not_load_jax():
-    script = "from ecjax import cli; import sys; cli.run(['train', '--alpha', '2']); assert 'jax' not in sys.modules"
+    script = """
+import sys
+from ecjax import cli
+assert cli.run(["train", "--alpha", "2"]) == 2
+assert "jax" not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

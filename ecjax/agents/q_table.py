@@ -82,7 +82,8 @@ def tabular(
         return base.act_discrete(key, obs, greedy, num_actions, explore, alpha, base_policy)
 
     def rate(visits: Array) -> Array:
-        return step_size / jnp.maximum(visits.astype(jnp.float32), 1) ** step_decay
+        assert step_decay is not None
+        return jnp.divide(step_size, jnp.maximum(visits.astype(jnp.float32), 1) ** step_decay)
 
     def learn(state: TabularState, step: Transition) -> tuple[TabularState, Metrics]:
         """Learn from a batch of one."""

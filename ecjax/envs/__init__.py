@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,8 +13,9 @@ from ecjax.errors import InputError, suggest
 
 __all__ = ["Env", "HostEnv", "JaxEnv", "Pool", "Spec", "TimeStep", "available", "make"]
 
-EXTRAS = {"gymnax": "gymnax", "envpool": "envpool", "brax": "brax", "gymnasium": "gymnax"}
+EXTRAS = ("gymnax", "envpool", "brax", "gymnasium")
 LISTED = ("gymnax", "envpool", "brax", "grid")
+_tasks: dict[tuple[Any, ...], Env] = {}
 
 
 def make(env_id: str, objects: Mapping[str, Any] | None = None, **options: Any) -> Env:
@@ -43,22 +44,23 @@ def available() -> dict[str, list[str] | str]:
     return found
 
 
-def _installed_ids(libraries: Any) -> list[str]:
+def _installed_ids(libraries: Sequence[str]) -> list[str]:
     present = [lib for lib in libraries if lib not in EXTRAS or importlib.util.find_spec(lib)]
     return [f"{library}/{name}" for library in present for name in _adapter(library).names()]
 
 
 def _adapter(library: str) -> ModuleType:
     if library in EXTRAS and importlib.util.find_spec(library) is None:
-        command = f'pip install ".[{EXTRAS[library]}]"'
+        command = f'pip install ".[{library}]"'
         raise InputError(f"{library} is not installed; in your clone of ecjax run: {command}")
     return importlib.import_module(f"ecjax.envs.{library}_env")
 
 
-# One object per task, so that its compiled programs are found again.
 @functools.cache
 def _from_library(library: str, name: str, **options: Any) -> Env:
-    return _adapter(library).make(name, **options)
+    env = _adapter(library).make(name, **options)
+    # One object per task, however its options were spelled, so that its programs are found again.
+    return _tasks.setdefault((library, name, env.spec, *env.details.items()), env)
 
 
 def _from_object(name: str, source: Any, time_limit: int | None) -> Env:
@@ -69,7 +71,7 @@ def _from_object(name: str, source: Any, time_limit: int | None) -> Env:
     env, params = made if isinstance(made, tuple) else (made, None)
     if hasattr(env, "default_params"):
         return GymnaxEnv(name, env, env.default_params if params is None else params, time_limit)
-    if hasattr(type(env), "action_size") or hasattr(env, "action_size"):
+    if hasattr(env, "action_size"):
         return BraxEnv(name, env, time_limit)
     raise InputError(
         f"{name} is neither a gymnax nor a Brax environment; if it is a Gymnasium one, "

@@ -120,36 +120,35 @@ class HostEnv(Env):
 
 def make_spec(name: str, obs: Any, actions: Any, time_limit: int, family: str = "") -> Spec:
     """Describe a task by its gymnax or Gymnasium spaces."""
-    if _is_discrete(obs):
-        observed: tuple[Any, ...] = ((), "int32", int(obs.n))
-    elif hasattr(obs, "low"):
-        is_bytes = np.dtype(obs.dtype).itemsize == 1
-        observed = (tuple(obs.shape), np.dtype(obs.dtype).name if is_bytes else "float32", None)
-    else:
-        raise InputError(
-            f"{name} has {type(obs).__name__} observations; wrap it to give a Box or a Discrete"
-        )
-    is_image = len(observed[0]) == 3 and min(observed[0][:2]) >= 3
-    start: tuple[Any, ...] = (
-        family or ("image" if is_image else "vector"),
-        int(time_limit),
-        *observed,
-    )
+    shape, dtype, num_states = _observed(name, obs)
+    is_image = len(shape) == 3 and min(shape[:2]) >= 3
+    family = family or ("image" if is_image else "vector")
+    return Spec(family, int(time_limit), shape, dtype, num_states, *_acted(name, actions))
 
-    if _is_discrete(actions):
-        return Spec(*start, int(actions.n))
-    if not hasattr(actions, "low"):
-        raise InputError(
-            f"{name} has {type(actions).__name__} actions; wrap it to take a Box or a Discrete"
-        )
-    shape = tuple(actions.shape)
-    low, high = (
-        tuple(np.broadcast_to(bound, shape).ravel().tolist())
-        for bound in (actions.low, actions.high)
-    )
+
+def _observed(name: str, space: Any) -> tuple[tuple[int, ...], str, int | None]:
+    if _is_discrete(space):
+        return (), "int32", int(space.n)
+    _require_box(name, space, "observations")
+    dtype = np.dtype(space.dtype)
+    return tuple(space.shape), dtype.name if dtype.itemsize == 1 else "float32", None
+
+
+def _acted(name: str, space: Any) -> tuple[Any, ...]:
+    if _is_discrete(space):
+        return (int(space.n),)
+    _require_box(name, space, "actions")
+    shape = tuple(space.shape)
+    low, high = (np.broadcast_to(b, shape).ravel().tolist() for b in (space.low, space.high))
     if not all(map(math.isfinite, low + high)):
         raise InputError(f"{name} has unbounded actions; wrap it to give them finite bounds")
-    return Spec(*start, None, shape, low, high)
+    return None, shape, tuple(low), tuple(high)
+
+
+def _require_box(name: str, space: Any, role: str) -> None:
+    if not hasattr(space, "low"):
+        kind = type(space).__name__
+        raise InputError(f"{name} has {kind} {role}; wrap it to give a Box or a Discrete")
 
 
 def _is_discrete(space: Any) -> bool:

@@ -21,7 +21,8 @@ def names() -> list[str]:
 def make(name: str, time_limit: int | None = None, **_: Any) -> "GymnaxEnv":
     import gymnax
 
-    env = GymnaxEnv(f"gymnax/{name}", *gymnax.make(name), time_limit)
+    task, params = gymnax.make(name)
+    env = GymnaxEnv(f"gymnax/{name}", task, params, time_limit)
     env.details = {"library": "gymnax", "version": version("gymnax")}
     if name.endswith("-MinAtar"):
         # The cells are 0 or 1, so replay needs only a quarter of the memory.

@@ -29,7 +29,7 @@ def alpha_sensitivity_bound(alpha: ArrayLike, delta: ArrayLike, gamma: ArrayLike
     It bounds the further loss from acting greedily on values that are off by at most δ.
     """
     exploration.check_shape("alpha", alpha, ())
-    return 2 * (1 - jnp.asarray(alpha)) * gamma * delta / (1 - gamma)
+    return jnp.divide(2 * (1 - alpha) * gamma * delta, 1 - gamma)
 
 
 def gaussian_bias_bound(
@@ -47,7 +47,7 @@ def gaussian_bias_bound(
     with r = max(0, 1 − |a|) exceeds it.
     """
     lipschitz = (1 - gamma) * reward_lipschitz + gamma * transition_lipschitz * max_reward
-    return math.sqrt(2 / math.pi) * lipschitz * jnp.sum(_vector(sigma)) / (1 - gamma) ** 2
+    return jnp.sum(_vector(sigma)) * math.sqrt(2 / math.pi) * lipschitz / (1 - gamma) ** 2
 
 
 def gaussian_sensitivity_bound(
@@ -67,7 +67,7 @@ def gaussian_sensitivity_bound(
     exploration.check_shape("used_means", used_means, best_means.shape)
     apart = best_means - jnp.asarray(used_means)
     distance = jnp.linalg.norm(jnp.where(apart == 0, 0, apart / sigma[None]), axis=1)
-    return gamma * delta * jnp.minimum(jnp.max(distance), 2) / (1 - gamma)
+    return jnp.minimum(jnp.max(distance), 2) * gamma * delta / (1 - gamma)
 
 
 def _vector(sigma: ArrayLike) -> Array:

@@ -12,6 +12,7 @@ class Packer:
     """Packs rows like `example` into a column of 32-bit words. Arrays of bytes stay apart."""
 
     def __init__(self, example: Any) -> None:
+        self._structure: Any
         self._fields, self._structure = jax.tree.flatten(jax.eval_shape(lambda row: row, example))
         if any(field.dtype.itemsize > 4 for field in self._fields):
             raise TypeError("replay holds fields of at most 32 bits; cast the example first")

@@ -113,7 +113,7 @@ def _files(path: epath.Path) -> Iterator[epath.Path]:
 
 def _digest(path: epath.Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class _OwnArrays(ocp.type_handlers.NumpyHandler):

@@ -87,12 +87,12 @@ def play_on_host(
 def policy_tables(stages: PureStages, learner: Learner, numbers: Traced) -> tuple[Array, Array]:
     """Each run's greedy policy and its mixture with the training noise, `[runs, S, A]`."""
     spec = stages.recipe.spec
-    assert spec.num_states and spec.num_actions
 
     def one_run(learner: Learner, numbers: Traced) -> tuple[Array, Array]:
         if isinstance(learner.agent, TabularState):
             greedy = exploration.greedy_policy(learner.agent.result)
         else:
+            assert spec.num_states and spec.num_actions
             policy = stages.recipe.build(numbers, learner.moments).policy
             states = jnp.arange(spec.num_states)
             best = jax.lax.map(lambda s: policy(learner.agent, s[None])[0], states, batch_size=256)

@@ -284,7 +284,8 @@ def _rows(tree: Any) -> Any:
 
 
 def example_transition(recipe: Recipe) -> Transition:
-    spec, struct = recipe.spec, jax.ShapeDtypeStruct
+    spec = recipe.spec
+    struct: Any = jax.ShapeDtypeStruct
     obs = struct(spec.obs_shape, spec.obs_dtype)
     if spec.num_actions is None:
         vector = struct((len(spec.action_low),), jnp.float32)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -39,11 +40,11 @@ def load(folder: Folder, run: int, objects: Mapping[str, Any]) -> Policy:
 
     settings = {n: parse.checked(n, value) for n, value in manifest.variants[variant].items()}
     fields = manifest.environments[variant]["spec"]
-    spec = Spec(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+    spec = pydantic.TypeAdapter(Spec).validate_python(fields)
     recipe = RecipeBook(objects).recipe(settings, spec)
     numbers = traced_numbers(settings, spec, np.zeros(spec.num_states or 0))
     program = program_for(recipe, None, signature(numbers), part["block_size"])
-    place = np.count_nonzero(saved["cycles"][:block])
+    place = int(np.count_nonzero(saved["cycles"][:block]))
     learners = snapshot.fill(program.abstract_state.learner, saved, place, prefix="learner.")
     state, moments = jax.tree.map(
         lambda x: jnp.asarray(x[row] if x.ndim else x), (learners.agent, learners.moments)

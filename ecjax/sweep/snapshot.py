@@ -47,7 +47,7 @@ def items(blocks: list[Block]) -> Iterator[tuple[str, Arrays]]:
 
 def restore(blocks: list[Block], checkpoint: Checkpoint) -> None:
     saved, rows = checkpoint.read("state"), checkpoint.history()
-    for place, index in enumerate(np.flatnonzero(saved["cycles"])):
+    for place, index in enumerate(np.flatnonzero(saved["cycles"]).tolist()):
         block = blocks[index]
         template, where = block.program.abstract_state, block.placement
         state = fill(_with_columns(template, ()), saved, place)

@@ -54,7 +54,7 @@ SPLITMIX = define_prng_impl(
     seed=lambda seed: jnp.stack([jnp.uint32(0), seed.astype(jnp.uint32)]),
     split=_split,
     random_bits=_random_bits,
-    fold_in=lambda key, data: jnp.stack(_output(key, ~data.astype(jnp.uint32))),
+    fold_in=lambda key, data: jnp.stack(_output(key, ~jnp.asarray(data, jnp.uint32))),
     name="splitmix64",
     tag="smx",
 )

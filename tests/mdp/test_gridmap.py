@@ -84,4 +84,6 @@ def test_solve_prints_the_bias_bound(capsys):
     # From the start, the base policy wins one time in four, and otherwise loses a step.
     Path("map.txt").write_text("SG")
     assert cli.run(["solve", "map.txt", "--alpha", "0.2", "--gamma", "0.5"]) == 0
-    assert float(capsys.readouterr().out.splitlines()[2].split()[-1]) == pytest.approx(0.2 * 0.375 / 0.5)
+    assert float(capsys.readouterr().out.splitlines()[2].split()[-1]) == pytest.approx(
+        0.2 * 0.375 / 0.5
+    )
