@@ -1,6 +1,7 @@
 """The `ecjax` command. JAX is imported only once the settings have passed their first checks."""
 
 import argparse
+import logging
 import os
 import re
 import signal
@@ -121,6 +122,8 @@ def _start_jax(args: argparse.Namespace) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ecjax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Orbax logs a traceback for a failed save, which is reported here in one line.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     timeouts: dict[str, Any] = {
         f"{kind}_timeout_seconds": LOSS_SECONDS for kind in ("heartbeat", "shutdown")
     }

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, steps = random.Random(args.seed), STEPS_PER_KILL * (args.kills + 8)
+    rng, steps = random.Random(args.seed), STEPS_PER_KILL * (args.kills + 3)
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
         inside = sum(kill_once(broken, steps, rng) for _ in range(args.kills))

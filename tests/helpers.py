@@ -1,17 +1,23 @@
 """What many tests need: small sweeps, real processes, and a look inside checkpoints."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 
 import ecjax
+from ecjax.config import parse
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder
+from ecjax.sweep import hardware, layout
+from ecjax.sweep.block import Block, Placement
+from ecjax.sweep.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 
@@ -40,16 +46,44 @@ def train_small(out, **changes):
     return train(out, **(SMALL | changes))
 
 
+def first_block(**settings):
+    plan = make_plan(parse.from_table(settings))
+    groups = layout.find_groups(plan)
+    part = layout.lay_out(plan, groups, hardware.detect())[0]
+    device = jax.local_devices()[0]
+    return Block(plan, groups[0], part, part.blocks[0], Placement(device, device, 1))
+
+
+def memory_for_one_small_block():
+    return 3 * first_block(**SMALL).group.footprint.on_device(False) / 1e9 / hardware.USABLE_SHARE
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the functions that are compiled, or fetched from the cache, meanwhile."""
+    names = []
+
+    def listen(event, _, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
 def flags(settings):
     return ["--set", *(f"{name}={value}" for name, value in settings.items())]
 
 
-def start(*args, env=None, **options):
+def start(*args, env=None):
     """The real command in a process of its own."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "ecjax", *map(str, args)]
-    return subprocess.Popen(command, env=environment, **pipes, **options)
+    return subprocess.Popen(command, env=environment, **pipes)
 
 
 def finish(process, status=0):

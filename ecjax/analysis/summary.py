@@ -81,12 +81,15 @@ def caption(manifest: Manifest, rows: pd.DataFrame) -> str:
     """How the scores were measured."""
     lengths = sorted(set(rows.groupby("run")["step"].max()))
     low, high = rows["seed"].min(), rows["seed"].max()
-    seeds = f"seed {low}" if low == high else f"seeds {low} to {high}"
-    text = (
-        f"Means over {seeds} after {' or '.join(f'{n:,}' for n in lengths)} steps, ± {LEVEL:.0%} "
-        "Student-t intervals; differences are paired by seed. Train: the last "
-        f"{values_of(manifest, 'train_episodes')} whole episodes at most, with the noise."
-    )
+    after = f"after {' or '.join(f'{length:,}' for length in lengths)} steps"
+    text = f"Seed {low} {after}; one seed gives no interval."
+    if low < high:
+        text = (
+            f"Means over seeds {low} to {high} {after}, ± {LEVEL:.0%} Student-t intervals; "
+            "differences are paired by seed."
+        )
+    window = values_of(manifest, "train_episodes")
+    text += f" Train: the last {window} whole episodes at most, with the noise."
     if any(variant["test_episodes"] for variant in manifest.variants):
         levels = {"α": values_of(manifest, "test_alpha"), "σ": values_of(manifest, "test_sigma")}
         noise = " or ".join(f"{symbol} = {level}" for symbol, level in levels.items() if level)

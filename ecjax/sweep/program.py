@@ -18,6 +18,9 @@ from ecjax.sweep.recipe import Recipe, Traced
 Signature = tuple[tuple[str, tuple[int, ...], str], ...]
 """The names, shapes and types of one run's traced numbers."""
 
+# Compiling one MJX body takes gigabytes, so a machine with many cores must not do them all at once.
+_compiling = threading.Semaphore(2)
+
 
 def signature(numbers: Traced) -> Signature:
     return tuple((name, value.shape, value.dtype.name) for name, value in sorted(numbers.items()))
@@ -37,7 +40,7 @@ class Compiled:
 
     def prepare(self, device: Any, *args: Any) -> Callable[..., Any]:
         if device not in self._executables:
-            with self._lock, jax.default_device(device):
+            with self._lock, _compiling, jax.default_device(device):
                 if device not in self._executables:
                     self._executables[device] = self.jitted.lower(*args).compile()
         return self._executables[device]

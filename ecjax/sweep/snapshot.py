@@ -91,7 +91,7 @@ def fill(template: Any, saved: Arrays, place: int, prefix: str = "") -> Any:
 
 def _filled_slots(states: dict[int, State]) -> Iterator[tuple[str, np.ndarray]]:
     for index, state in states.items():
-        filled = int(np.max(state.memory.replay.size)) if state.memory else 0
+        filled = int(np.asarray(state.memory.replay.size).max()) if state.memory else 0
         for number, column in enumerate(_columns(state)):
             step = max(PIECE_BYTES * column.shape[1] // column.nbytes, 1)
             # On a CPU, NumPy can view the buffer where it is.

@@ -8,8 +8,9 @@ from brax.envs.base import Env, State
 import ecjax
 from ecjax import InputError, envs
 from ecjax.envs.brax_env import BraxEnv
-from tests.helpers import assert_same_metrics, saved, train, weights
+from tests.helpers import assert_same_metrics, compilations, saved, train, weights
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TINY = {"criterion": "surrogate", "hidden": [8], "rollout": 10, "replay_size": 400, "batch_size": 8}
 
 
@@ -100,16 +101,9 @@ def test_an_mjx_sweep_compiles_once_and_resumes_bit_identical():
         "test_every": 200,
     }
     train("unbroken", steps=200, **settings)
-    compiled = []
-
-    def listen(event, _, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            compiled.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    train("broken", steps=100, **settings)
-    results = ecjax.resume("broken", steps=200, progress=False)
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as compiled:
+        train("broken", steps=100, **settings)
+        results = ecjax.resume("broken", steps=200, progress=False)
     assert "jit(chunk)" not in compiled
     assert_same_metrics("unbroken", "broken")
     np.testing.assert_array_equal(weights("unbroken"), weights("broken"))

@@ -26,6 +26,7 @@ from tests.helpers import (
     assert_same_metrics,
     finish,
     flags,
+    memory_for_one_small_block,
     newest_checkpoint,
     saved,
     start,
@@ -91,7 +92,7 @@ def test_a_stopped_and_moved_sweep_ends_bit_identical(monkeypatch, settings):
 
 def test_it_resumes_between_and_inside_waves(monkeypatch):
     train_small("unbroken", seeds=6)
-    waves = {"seeds": 6, "memory_gb": 2e-4}
+    waves = {"seeds": 6, "memory_gb": memory_for_one_small_block()}
     interrupt(
         monkeypatch,
         lambda b: 2 in b.runs and b.progress > 0.3,
@@ -190,14 +191,9 @@ def test_a_damaged_checkpoint_falls_back_and_saving_goes_on(capsys, damage):
 def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays_good():
     train_small("unbroken")
     train_small("out", steps=400)
-
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
-
-    no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    _, err = finish(
-        start("resume", "out", "--steps", 1200, env=no_cache, preexec_fn=limit_file_size), 1
-    )
+    process = start("resume", "out", "--steps", 1200, env={"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (12_000, 12_000))
+    _, err = finish(process, 1)
     assert "Traceback" not in err
     assert "cannot write" in err.splitlines()[-1]
     assert [path.name for path in Path("out/checkpoints/part-0000").iterdir()] == ["000001"]

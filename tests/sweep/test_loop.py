@@ -3,20 +3,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ecjax.config import parse
-from ecjax.sweep import hardware, layout, loop, seeding, tally
-from ecjax.sweep.block import Block, Placement
-from ecjax.sweep.plan import make_plan
+from ecjax.sweep import loop, seeding, tally
 from tests import probes
-from tests.helpers import SMALL, assert_same_metrics, saved, train, train_small, weights
-
-
-def first_block(**settings):
-    plan = make_plan(parse.from_table(settings))
-    groups = layout.find_groups(plan)
-    part = layout.lay_out(plan, groups, hardware.detect())[0]
-    device = jax.local_devices()[0]
-    return Block(plan, groups[0], part, part.blocks[0], Placement(device, device, 1))
+from tests.helpers import (
+    SMALL,
+    assert_same_metrics,
+    compilations,
+    first_block,
+    memory_for_one_small_block,
+    saved,
+    train,
+    train_small,
+    weights,
+)
 
 
 def test_a_run_depends_only_on_its_own_settings_and_seed():
@@ -82,21 +81,12 @@ def test_counters_keep_rising_past_two_billion_steps():
 
 
 def test_one_compilation_per_group_and_none_when_only_numbers_change():
-    compiled = []
-
-    def listen(event, _, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            compiled.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as compiled:
         train_small("first", batch_size=[5, 6], alpha=[0.1, 0.2], learning_rate=[1e-3, 1e-4])
         assert compiled.count("jit(chunk)") == compiled.count("jit(play_on_device)") == 2
         compiled.clear()
         train_small("second", batch_size=5, alpha=0.7, gamma=0.5, criterion="surrogate", steps=999)
         assert compiled == []
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("env", ["gymnax/Breakout-MinAtar", "gymnax/Pendulum-v1"])
@@ -208,8 +198,7 @@ def test_overlapped_learning_lags_by_one_rollout_and_repeats():
 
 def test_a_sweep_larger_than_memory_runs_in_waves():
     whole = train_small("whole", seeds=6)
-    per_block = 2 * first_block(**SMALL).group.footprint.on_device(False)
-    waves = train_small("waves", seeds=6, memory_gb=1.5 * per_block / 1e9 / hardware.USABLE_SHARE)
+    waves = train_small("waves", seeds=6, memory_gb=memory_for_one_small_block())
     assert_same_metrics(whole.folder, waves.folder)
     seconds = waves.metrics.groupby(waves.metrics["run"] // 2)["seconds"]
     assert (seconds.min().to_numpy()[1:] >= seconds.max().to_numpy()[:-1]).all()
