@@ -1,6 +1,7 @@
-"""Kill a sweep at random moments, and check that it still ends bit-identical to an unbroken one.
+"""Kill a sweep at random moments, and check that nothing was lost.
 
-python experiments/fault_campaign.py --kills 50
+python experiments/fault_campaign.py --kills 50          # must end bit-identical
+python experiments/fault_campaign.py --kills 5 --atari   # must keep its replay and networks
 """
 
 import argparse
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,36 +19,40 @@ import pandas as pd
 from ecjax.store.checkpoints import CHECKSUMS, PartCheckpoints
 from ecjax.store.folder import Folder
 
-STEPS_PER_KILL = 40_000
-SETTINGS = {
+Settings = dict[str, Any]
+COMMON = {"criterion": "expected", "hidden": [16], "learning_starts": 40, "checkpoint_seconds": 0.2}
+CARTPOLE = {
     "env": "gymnax/CartPole-v1",
-    "criterion": "expected",
     "seeds": 4,
-    "hidden": [16],
     "replay_size": 500,
-    "learning_starts": 40,
     "test_episodes": 2,
     "block_size": 2,
-    "checkpoint_seconds": 0.2,
 }
+ATARI = {"env": "envpool/Breakout-v5", "seeds": 1, "conv": [[4, 8, 8]], "test_episodes": 0}
 
 
-def start(folder: Path, steps: int) -> subprocess.Popen:
-    settings = [f"{name}={value}" for name, value in (SETTINGS | {"steps": steps}).items()]
-    command = [sys.executable, "-m", "ecjax", "train", "--out", folder, "--set", *settings]
+def start(folder: Path, settings: Settings) -> subprocess.Popen:
+    assignments = [f"{name}={value}" for name, value in (COMMON | settings).items()]
+    command = [sys.executable, "-m", "ecjax", "train", "--out", folder, "--set", *assignments]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def run_to_the_end(folder: Path, settings: Settings) -> pd.DataFrame:
+    if start(folder, settings).wait():
+        raise SystemExit(f"the {folder.name} sweep did not finish")
+    return pd.read_csv(folder / "metrics.csv", dtype=str).drop(columns="seconds")
 
 
 def checkpoints(folder: Path) -> set[Path]:
     return set(folder.glob("checkpoints/part-0000/*"))
 
 
-def kill_once(folder: Path, steps: int, rng: random.Random) -> bool:
+def kill_once(folder: Path, settings: Settings, rng: random.Random) -> bool:
     """Returns whether the kill fell inside a save."""
-    before, process = checkpoints(folder), start(folder, steps)
+    before, process = checkpoints(folder), start(folder, settings)
     if rng.random() < 0.15:
         # During start-up or restoring.
-        time.sleep(rng.uniform(0, 5))
+        time.sleep(rng.uniform(0, 4))
     else:
         # From the start of a save, over about two more.
         while not checkpoints(folder) - before and process.poll() is None:
@@ -59,31 +65,51 @@ def kill_once(folder: Path, steps: int, rng: random.Random) -> bool:
     return any(not (path / CHECKSUMS).exists() for path in checkpoints(folder) - before)
 
 
-def outcome(folder: Path) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+def saved_arrays(folder: Path) -> dict[str, np.ndarray]:
     checkpoint = PartCheckpoints(Folder(folder), 0).newest_complete()
-    arrays = {k: v for item in checkpoint.item_names() for k, v in checkpoint.read(item).items()}
-    return pd.read_csv(folder / "metrics.csv", dtype=str).drop(columns="seconds"), arrays
+    items = checkpoint.item_names() if checkpoint else []
+    return {name: array for item in items for name, array in checkpoint.read(item).items()}
+
+
+def cartpole(scratch: Path, kills: int, rng: random.Random) -> str:
+    settings = CARTPOLE | {"steps": 40_000 * (kills + 3)}
+    unbroken, broken = scratch / "unbroken", scratch / "broken"
+    inside = sum(kill_once(broken, settings, rng) for _ in range(kills))
+    rows = run_to_the_end(broken, settings)
+    pd.testing.assert_frame_equal(rows, run_to_the_end(unbroken, settings))
+    arrays = saved_arrays(broken)
+    np.testing.assert_equal(arrays, saved_arrays(unbroken))
+    return f"{inside} inside a save: {len(rows)} rows and {len(arrays)} arrays are identical"
+
+
+def atari(scratch: Path, kills: int, rng: random.Random) -> str:
+    steps = 1000 * (kills + 2)
+    settings, folder = ATARI | {"steps": steps, "replay_size": 2 * steps}, scratch / "atari"
+    after_kills = []
+    for _ in range(kills):
+        kill_once(folder, settings, rng)
+        after_kills += [arrays] if (arrays := saved_arrays(folder)) else []
+    rows, final = run_to_the_end(folder, settings), saved_arrays(folder)
+    assert after_kills
+    for earlier in after_kills:
+        filled = earlier["memory.replay.size"].min()
+        np.testing.assert_array_equal(final["0_0_0"][:, :filled], earlier["0_0_0"][:, :filled])
+    # Adam's count travels with the weights, so it is whole only if they were never started anew.
+    assert final["learner.agent.opt_state.1.0.count"] == (steps - 40) // 4
+    assert rows["step"].astype(int).tolist() == list(range(steps // 50, steps + 1, steps // 50))
+    return f"the frames of {len(after_kills)} checkpoints, every update and every row were kept"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--atari", action="store_true")
     args = parser.parse_args()
-    rng, steps = random.Random(args.seed), STEPS_PER_KILL * (args.kills + 3)
+    campaign = atari if args.atari else cartpole
     with tempfile.TemporaryDirectory() as scratch:
-        unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
-        inside = sum(kill_once(broken, steps, rng) for _ in range(args.kills))
-        for folder in (broken, unbroken):
-            if start(folder, steps).wait():
-                raise SystemExit(f"the {folder.name} sweep did not finish")
-        (rows, arrays), (wanted_rows, wanted_arrays) = outcome(broken), outcome(unbroken)
-    pd.testing.assert_frame_equal(rows, wanted_rows)
-    np.testing.assert_equal(arrays, wanted_arrays)
-    print(
-        f"{args.kills} kills, {inside} inside a save: {len(rows)} rows of metrics and "
-        f"{len(arrays)} saved arrays are identical."
-    )
+        outcome = campaign(Path(scratch), args.kills, random.Random(args.seed))
+    print(f"{args.kills} kills, {outcome}.")
 
 
 if __name__ == "__main__":

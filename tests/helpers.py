@@ -54,6 +54,15 @@ def first_block(**settings):
     return Block(plan, groups[0], part, part.blocks[0], Placement(device, device, 1))
 
 
+def trace_chunk(block):
+    program, cycles = block.program, jax.ShapeDtypeStruct((), np.int32)
+    return program.chunk.jitted.trace(program.abstract_state, block._numbers, cycles)
+
+
+def lower_chunk(block, platform):
+    return trace_chunk(block).lower(lowering_platforms=(platform,)).as_text()
+
+
 def memory_for_one_small_block():
     return 3 * first_block(**SMALL).group.footprint.on_device(False) / 1e9 / hardware.USABLE_SHARE
 

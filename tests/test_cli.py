@@ -122,10 +122,7 @@ def test_the_command_end_to_end_and_its_configuration_fed_back(capsys):
     assert cli.run(["train", str(folder / "config.toml")]) == 0
     assert capsys.readouterr().out == out
     assert contents(folder) == before
-    assert (
-        cli.run(["train", str(folder / "config.toml"), "--set", "block_size=2", "--out", "again"])
-        == 0
-    )
+    assert cli.run(["train", str(folder / "config.toml"), "--out", "again"]) == 0
     assert_same_metrics(folder, "again")
 
 

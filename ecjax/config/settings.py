@@ -190,18 +190,24 @@ class Seeds:
 
 
 @dataclass(frozen=True)
-class Machine:
-    """How the work is laid out. These cannot be swept, and are not part of a sweep's identity."""
+class Layout:
+    """Chosen for the hardware unless given, and kept on resume. These cannot be swept."""
 
-    checkpoint_seconds: Rate = setting(
-        "Time between checkpoints. By default 600, or longer if saving would cost over 3%."
-    )
-    memory_gb: Rate = setting("Memory per device; by default what this machine has free.")
     block_size: Count = setting("Runs vmapped together; by default chosen for the device.")
     replay_location: Literal["device", "host"] = setting("By default, the device if replay fits.")
     overlap: Switch = setting(
         "Learn while the host emulates and samples, one rollout behind. On for accelerators."
     )
+
+
+@dataclass(frozen=True)
+class Machine:
+    """These change no result, may differ on resume, and cannot be swept."""
+
+    checkpoint_seconds: Rate = setting(
+        "Time between checkpoints. By default 600, or longer if saving would cost over 3%."
+    )
+    memory_gb: Rate = setting("Memory per device; by default what this machine has free.")
 
 
 @dataclass(frozen=True)
@@ -216,10 +222,10 @@ class Setting:
 
     @property
     def sweepable(self) -> bool:
-        return self.section not in (Seeds, Machine)
+        return self.section not in (Seeds, Layout, Machine)
 
 
-SECTIONS = (Task, Numbers, Shapes, Schedule, Seeds, Machine)
+SECTIONS = (Task, Numbers, Shapes, Schedule, Seeds, Layout, Machine)
 SETTINGS = {
     field.name: Setting(field.name, section, hints[field.name], field.default, **field.metadata)
     for section in SECTIONS

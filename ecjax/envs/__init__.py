@@ -30,7 +30,9 @@ def make(env_id: str, objects: Mapping[str, Any] | None = None, **options: Any) 
         known = _installed_ids([library] if library in LISTED else LISTED)
         fix = suggest(env_id, known, "`ecjax envs` lists them")
         raise InputError(f"unknown environment {env_id!r}; {fix}")
-    return _from_library(library, name, **options)
+    if library in ("gymnax", "brax"):
+        return _shared_jax_env(library, name, **options)
+    return _adapter(library).make(name, **options)
 
 
 def available() -> dict[str, list[str] | str]:
@@ -57,7 +59,7 @@ def _adapter(library: str) -> ModuleType:
 
 
 @functools.cache
-def _from_library(library: str, name: str, **options: Any) -> Env:
+def _shared_jax_env(library: str, name: str, **options: Any) -> Env:
     env = _adapter(library).make(name, **options)
     # One object per task, however its options were spelled, so that its programs are found again.
     return _tasks.setdefault((library, name, env.spec, *env.details.items()), env)

@@ -74,6 +74,8 @@ class Env(abc.ABC):
     spec: Spec
     details: dict[str, Any]
     """The library, its version and the protocol, to be saved with the results."""
+    is_users_code = False
+    """Whether the task may be edited while keeping its name."""
     alpha_map: np.ndarray | None = None
     """A noise level per state, if the task comes with one."""
     exact_gap: Callable[[np.ndarray], np.ndarray] | None = None

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -28,6 +29,20 @@ def _brax_envs() -> ModuleType:
     return envs
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Brax's model files draw deprecation notices, which MuJoCo would also log to a file."""
+    import mujoco
+
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _: None)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        mujoco.set_mju_user_warning(before)
+
+
 def names() -> list[str]:
     # `fast` is a fixture of Brax's own tests.
     return sorted(set(_brax_envs()._envs) - {"fast"})
@@ -36,10 +51,12 @@ def names() -> list[str]:
 def make(name: str, time_limit: int | None = None, backend: str | None = None, **_: Any) -> JaxEnv:
     backend = backend or DEFAULT_BACKENDS.get(name, "mjx")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _quietly():
             bare = _brax_envs().get_environment(name, backend=backend)
     except ValueError as error:
-        raise InputError(f"brax/{name} fails on {backend}: {error}; use another backend") from None
+        raise InputError(
+            f"brax/{name} does not run on {backend} ({error}); use another backend"
+        ) from None
     env = BraxEnv(f"brax/{name}", bare, time_limit)
     env.details = {"library": "brax", "version": version("brax"), "backend": backend}
     return env
@@ -78,6 +95,7 @@ class BraxEnv(JaxEnv):
             family="body" if obs.ndim == 1 else "",
         )
         self.details = {"library": "brax-style"}
+        self.is_users_code = not type(env).__module__.startswith("brax.")
 
     def reset(self, keys: Array) -> tuple[BraxState, Array]:
         key_data = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)

@@ -36,6 +36,7 @@ class GymnasiumEnv(HostEnv):
                 )
             layer = layer.env
         self.details = {"library": "gymnasium", "version": gymnasium.__version__}
+        self.is_users_code = not type(layer).__module__.startswith("gymnasium.")
 
     def open(self, seeds: list[int], threads: int) -> Pool:
         vector = gymnasium.vector.SyncVectorEnv(

@@ -38,6 +38,7 @@ class GymnaxEnv(JaxEnv):
         spaces = env.observation_space(params), env.action_space(params)
         self.spec = make_spec(name, *spaces, params.max_steps_in_episode)
         self.details = {"library": "gymnax-style"}
+        self.is_users_code = not type(env).__module__.startswith("gymnax.")
 
         def first_step(key: Array) -> Any:
             obs, state = env.reset(key, params)

@@ -105,14 +105,14 @@ class Driver:
                 self._work(threads, progress)
                 self._halt.set()
                 self._save_resident()
-                self._team.gather("saved", True)
+                heard = max(self._team.gather("saved", self._signal))
                 self._team.decide("metrics", self._write_metrics)
         finally:
             # A thread that is still compiling or testing will change nothing.
             self._halt.set()
             threads.shutdown(wait=False)
-        if self._signal:
-            raise Stopped(self._signal)
+        if heard:
+            raise Stopped(heard)
 
     def _find_checkpoints(self) -> None:
         for job in self._own:

@@ -81,7 +81,7 @@ def default_folder(plan: Plan) -> str:
     identity = json.dumps([plan.config.as_table(), maps]).encode()
     tag = hashlib.sha256(identity).hexdigest()[:8]
     names = (v.settings.get(role, "") for v in plan.variants for role in TAKES_OBJECTS)
-    if any(map(plugins.is_reference, names)):
+    if any(map(plugins.is_reference, names)) or any(v.env.is_users_code for v in plan.variants):
         # The user's code can change under the same name.
         tag = datetime.datetime.now().strftime("%Y%m%d-%H%M%S-%f")
     return f"runs/{re.sub(r'[^A-Za-z0-9.-]+', '_', first)}-{tag}"
@@ -97,7 +97,7 @@ def _run(
 ) -> None:
     groups = layout.find_groups(plan)
     hardware = machine.detect(plan.machine.memory_gb)
-    holds: list[Callable[[], None]] = []
+    check_hold: Callable[[], None] = lambda: None  # noqa: E731 (only the leader holds the folder)
 
     def prepare() -> Manifest | None:
         """The manifest to work under, or None if nothing is left to do."""
@@ -112,19 +112,18 @@ def _run(
             PartCheckpoints(folder, part).newest_first() for part in range(len(found.parts))
         ):
             raise InputError(f"{folder.name} has lost its checkpoints; start a new sweep")
-        return dataclasses.replace(_manifest(plan, found.parts), sittings=found.sittings)
+        history: dict[str, Any] = {"environments": found.environments, "sittings": found.sittings}
+        return dataclasses.replace(_manifest(plan, found.parts), **history)
 
     def take_folder() -> dict[str, Any] | None:
+        nonlocal check_hold
         # Once to refuse bad input before anything is written, and again under the lock.
         if prepare() is None:
             return None
-        holds.append(stack.enter_context(lock.hold(folder)))
+        check_hold = stack.enter_context(lock.hold(folder))
         if (manifest := prepare()) is None:
             return None
-        restarts = bool(manifest.sittings) and any(
-            isinstance(v.env, HostEnv) for v in plan.variants
-        )
-        manifest.sittings.append(machine.describe(hardware) | {"simulators_restarted": restarts})
+        manifest.sittings.append(_sitting(plan, hardware, resumed=bool(manifest.sittings)))
         folder.write_settings(manifest)
         return dataclasses.asdict(manifest)
 
@@ -141,7 +140,6 @@ def _run(
         if progress and team.leads:
             verb = "Resuming" if len(manifest.sittings) > 1 else "Training"
             say(f"{verb} {len(plan.runs):,} runs in {folder.name}")
-        check_hold = holds[0] if holds else lambda: None
         Driver(plan, groups, folder, manifest, hardware, team, check_hold).run(progress)
         team.decide("finished", wrap_up)
 
@@ -150,6 +148,15 @@ def _manifest(plan: Plan, parts: list[dict[str, Any]]) -> Manifest:
     tasks = [{"spec": vars(v.env.spec), "details": v.env.details} for v in plan.variants]
     settings = [variant.settings for variant in plan.variants]
     return Manifest(plan.config.as_table(), plan.axes, settings, tasks, parts)
+
+
+def _sitting(plan: Plan, hardware: machine.Hardware, resumed: bool) -> dict[str, Any]:
+    tasks = [variant.env for variant in plan.variants]
+    record = machine.describe(hardware)
+    record["versions"] |= {
+        t.details["library"]: t.details["version"] for t in tasks if "version" in t.details
+    }
+    return record | {"simulators_restarted": resumed and any(isinstance(t, HostEnv) for t in tasks)}
 
 
 def _is_complete(folder: Folder, manifest: Manifest, config: Config) -> bool:

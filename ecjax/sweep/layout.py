@@ -130,11 +130,11 @@ def check_fits(needed: tuple[int, int], hardware: Hardware, what: str) -> None:
 
 
 def _cut(plan: Plan, group: Group, runs: list[int], hardware: Hardware) -> list[Part]:
-    each, machine = group.footprint, plan.machine
+    each, given = group.footprint, plan.layout
     is_fused = isinstance(group.env, JaxEnv)
     host_replay = each.replay > 0 and _wants_host_replay(plan, group, len(runs), hardware)
     staged = each.replay > 0 and (host_replay or not is_fused)
-    overlap = staged and (hardware.accelerated if machine.overlap is None else machine.overlap)
+    overlap = staged and (hardware.accelerated if given.overlap is None else given.overlap)
 
     one_run = Part(runs[:1], 1, host_replay, overlap).bytes_needed(group)
     check_fits(one_run, hardware, "a single run")
@@ -144,7 +144,7 @@ def _cut(plan: Plan, group: Group, runs: list[int], hardware: Hardware) -> list[
         largest = min(largest, CPU_BLOCK_RUNS, max(CPU_BLOCK_BYTES // each.learner, 1))
     # Equal blocks share one program; the last is padded.
     count = max(math.ceil(len(runs) / largest), hardware.workers)
-    size = min(machine.block_size or math.ceil(len(runs) / count), len(runs))
+    size = min(given.block_size or math.ceil(len(runs) / count), len(runs))
     check_fits((size * one_run[0], size * one_run[1]), hardware, f"a block of {size} runs")
 
     blocks = math.ceil(len(runs) / size)
@@ -160,8 +160,8 @@ def _cut(plan: Plan, group: Group, runs: list[int], hardware: Hardware) -> list[
 
 
 def _wants_host_replay(plan: Plan, group: Group, runs: int, hardware: Hardware) -> bool:
-    if plan.machine.replay_location is not None:
-        return plan.machine.replay_location == "host"
+    if plan.layout.replay_location is not None:
+        return plan.layout.replay_location == "host"
     device_bytes, host_bytes = hardware.budget
     each = group.footprint
     # A fused program is much faster, so it is worth running in waves.

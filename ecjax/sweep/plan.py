@@ -9,7 +9,7 @@ from ecjax import envs
 from ecjax.agents import CRITERIA
 from ecjax.config import defaults
 from ecjax.config.parse import Case, Config
-from ecjax.config.settings import MAX_RUNS, SETTINGS, Machine, Seeds, section_of
+from ecjax.config.settings import MAX_RUNS, SETTINGS, Layout, Machine, Seeds, section_of
 from ecjax.errors import InputError
 from ecjax.sweep import checks
 
@@ -32,6 +32,7 @@ class Plan:
     """Every setting resolved, but for the `Machine` ones."""
     variants: tuple[Variant, ...]
     seeds: Seeds
+    layout: Layout
     machine: Machine
 
     @property
@@ -60,7 +61,7 @@ def make_plan(config: Config) -> Plan:
     if "env" not in config.axes:
         raise InputError("no environment was given; add --env, such as --env gymnax/CartPole-v1")
     single = {name: values[0] for name, values in config.axes.items()}
-    seeds = section_of(Seeds, single)
+    seeds, layout = section_of(Seeds, single), section_of(Layout, single)
     given = {"criterion": tuple(CRITERIA)} | config.axes
     axes = {n: given[n] for n, setting in SETTINGS.items() if n in given and setting.sweepable}
     count = math.prod(map(len, axes.values()))
@@ -82,12 +83,13 @@ def make_plan(config: Config) -> Plan:
     # An axis that does not apply to a variant would otherwise repeat it.
     distinct = {tuple(variant.settings.items()): variant for variant in resolved}
     whole = _resolved_config(axes, points, resolved)
-    seed_axes = {name: (value,) for name, value in vars(seeds).items() if value is not None}
+    fixed = {k: (v,) for k, v in (vars(seeds) | vars(layout)).items() if v is not None}
     grids = {v.settings["env"]: v.env.details["map"] for v in resolved if "map" in v.env.details}
     plan = Plan(
-        Config(whole.axes | seed_axes, whole.cases, config.objects | grids),
+        Config(whole.axes | fixed, whole.cases, config.objects | grids),
         tuple(distinct.values()),
         seeds,
+        layout,
         section_of(Machine, single),
     )
     if not plan.runs:

@@ -8,7 +8,15 @@ from brax.envs.base import Env, State
 import ecjax
 from ecjax import InputError, envs
 from ecjax.envs.brax_env import BraxEnv
-from tests.helpers import assert_same_metrics, compilations, saved, train, weights
+from tests.helpers import (
+    assert_same_metrics,
+    compilations,
+    first_block,
+    lower_chunk,
+    saved,
+    train,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TINY = {"criterion": "surrogate", "hidden": [8], "rollout": 10, "replay_size": 400, "batch_size": 8}
@@ -85,6 +93,39 @@ def test_a_nan_step_is_counted_and_kept_out_of_learning():
 
     train("calm", env=Drift(), sigma=[0.01, 0.02], **settings)
     np.testing.assert_array_equal(weights("calm")[0], weights("out")[0])
+
+
+def test_the_other_back_ends_and_the_action_bounds():
+    for backend in ("generalized", "spring"):
+        env = envs.make("brax/inverted_pendulum", backend=backend)
+        _, steps = jax.jit(rollout, static_argnums=0)(env, jnp.ones((20, 1, 1)))
+        assert steps.valid.all()
+        assert steps.terminated.any()
+        # The task itself scales these to its motor's range of ±3.
+        assert (env.spec.action_low, env.spec.action_high) == ((-1,), (1,))
+
+
+def test_a_nan_that_the_ant_calls_healthy_ends_the_episode():
+    env, keys = envs.make("brax/ant", backend="spring"), jax.random.split(jax.random.key(0))
+    actions = jnp.zeros((2, 8)).at[1].set(jnp.nan)
+    state, step = jax.jit(lambda: env.step(env.reset(keys)[0], actions, keys, restart=False))()
+    assert state.sim.done.tolist() == [0, 0]
+    assert step.valid.tolist() == [True, False]
+    assert step.ended.tolist() == [False, True]
+    assert step.score[1] == 0
+
+
+def test_physics_keeps_full_precision_and_stays_on_the_device():
+    def lowered(precision):
+        settings = {"env": "brax/inverted_pendulum", "backend": "spring", "precision": precision}
+        block = first_block(**TINY, **settings, seeds=1)
+        text = lower_chunk(block, "tpu")
+        assert "callback" not in text
+        products = [line for line in text.splitlines() if "dot_general" in line]
+        return sum("HIGHEST" in line for line in products), len(products)
+
+    (full, count), (physics, _) = lowered("float32"), lowered("bfloat16")
+    assert 0 < physics < full == count
 
 
 def test_a_wrapped_environment_is_refused():

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import flax.linen as nn
 import gymnasium
 import gymnax
@@ -8,8 +10,11 @@ from gymnax.environments import spaces
 
 import ecjax
 from ecjax import InputError, envs
+from ecjax.config import parse
+from ecjax.sweep.launch import default_folder
+from ecjax.sweep.plan import make_plan
 from tests import probes
-from tests.helpers import saved, train
+from tests.helpers import finish, flags, saved, start, train
 
 TINY = {
     "criterion": "expected",
@@ -114,6 +119,28 @@ def test_python_objects_are_passed_again_to_resume_and_to_load():
     obs = np.random.default_rng(0).normal(size=(50, 4))
     policy = ecjax.load_policy("out", 0, network=network)
     np.testing.assert_array_equal(jax.jit(policy)(obs), np.argmax(obs @ kernel + bias, axis=1))
+
+
+def test_results_of_the_users_code_are_never_found_again_by_name():
+    def names(env):
+        plan = make_plan(parse.from_table({"env": env}))
+        return {default_folder(plan) for _ in range(2)}
+
+    assert len(names("gymnasium/Pictures-v0")) == 2
+    assert len(names("gymnasium/CartPole-v1")) == 1
+
+
+def test_factories_on_the_command_line():
+    Path("mine.py").write_text(
+        "import flax.linen as nn\nfrom tests import probes\n"
+        "def task(): return probes.Endless(probes.two())\n"
+        "def network(num_actions): return nn.Dense(num_actions)\n"
+    )
+    out, _ = finish(start("train", "--env", "mine:task", *flags(TINY), "network=mine:network"))
+    assert "mine:task, ddqn" in out
+    (folder,) = Path("runs").iterdir()
+    assert ecjax.Results(folder).summary()["test_return"][0] == 5
+    assert len(saved(folder, "learner.agent.params")) == 2
 
 
 def test_a_loaded_policy_normalises_and_scales_as_testing_does():

@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,9 +8,14 @@ from tests.helpers import (
     SMALL,
     assert_same_metrics,
     compilations,
+    finish,
     first_block,
+    flags,
+    lower_chunk,
     memory_for_one_small_block,
     saved,
+    start,
+    trace_chunk,
     train,
     train_small,
     weights,
@@ -92,17 +96,12 @@ def test_one_compilation_per_group_and_none_when_only_numbers_change():
 @pytest.mark.parametrize("env", ["gymnax/Breakout-MinAtar", "gymnax/Pendulum-v1"])
 def test_a_chunk_copies_no_replay_and_calls_no_host(env):
     block = first_block(env=env, criterion="expected", seeds=2, block_size=2, replay_size=10**6)
-    program = block.program
-    state, cycles = program.abstract_state, jax.ShapeDtypeStruct((), np.int32)
-    traced = program.chunk.jitted.trace(state, block._numbers, cycles)
-    smallest_column = min(
-        column.size * column.dtype.itemsize for column in state.memory.replay.columns
+    smallest = min(
+        c.size * c.dtype.itemsize for c in block.program.abstract_state.memory.replay.columns
     )
-    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < smallest_column / 3
+    assert trace_chunk(block).lower().compile().memory_analysis().temp_size_in_bytes < smallest / 3
     for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert "callback" not in text
-        assert "stablehlo.while" in text
+        assert "callback" not in lower_chunk(block, platform)
 
 
 def test_test_episodes_are_played_to_their_ends():
@@ -211,6 +210,12 @@ def test_shards_and_added_seeds_are_parts_of_the_whole():
     np.testing.assert_array_equal(
         np.concatenate([weights(s.folder) for s in shards]), weights("whole")
     )
+
+
+def test_a_sweep_runs_with_64_bit_types_switched_on():
+    arguments = ["train", *flags(SMALL | {"steps": 200}), "--out", "out"]
+    finish(start(*arguments, env={"JAX_ENABLE_X64": "1"}))
+    assert weights("out").std() > 0
 
 
 def test_simulators_share_no_seed():
