@@ -32,8 +32,11 @@ def make(name: str, time_limit: int | None = None, **_: Any) -> "GymnaxEnv":
 
 class GymnaxEnv(JaxEnv):
     def __init__(self, name: str, env: Any, params: Any, time_limit: int | None) -> None:
-        if time_limit not in (None, params.max_steps_in_episode):
-            params = params.replace(max_steps_in_episode=time_limit)
+        if time_limit is not None:
+            # Some tasks count their time in floats, so the limit keeps its type.
+            params = params.replace(
+                max_steps_in_episode=0 * params.max_steps_in_episode + time_limit
+            )
         self._env, self._params = env, params
         spaces = env.observation_space(params), env.action_space(params)
         self.spec = make_spec(name, *spaces, params.max_steps_in_episode)

@@ -8,6 +8,7 @@ from tests.helpers import train
 
 SAMPLE = {
     "gymnax/Breakout-MinAtar",
+    "gymnax/BernoulliBandit-misc",
     "gymnax/FrozenLake-misc",
     "gymnax/PointRobot-misc",
     "envpool/Frostbite-v5",
