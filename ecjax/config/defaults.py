@@ -5,7 +5,7 @@ from typing import Any
 from ecjax.config.settings import SETTINGS
 
 BY_AGENT: dict[str, dict[str, Any]] = {
-    "ddqn": {"steps": 150_000, "num_envs": 4, "learning_starts": 1000},
+    "ddqn": {"steps": 500_000, "num_envs": 4, "learning_starts": 1000},
     # The paper's settings.
     "ddpg": {
         "steps": 1_000_000,

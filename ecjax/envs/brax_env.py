@@ -16,8 +16,6 @@ from ecjax.envs.base import JaxEnv, TimeStep, make_spec
 from ecjax.errors import InputError
 
 TIME_LIMIT = 1000
-# Tasks that do not run on mjx, or not stably under exploration noise.
-DEFAULT_BACKENDS = {"swimmer": "generalized"}
 # A simulation that is blowing up passes through huge values on its way to NaN.
 LARGEST_SANE_VALUE = 1e8
 
@@ -48,17 +46,25 @@ def names() -> list[str]:
     return sorted(set(_brax_envs()._envs) - {"fast"})
 
 
-def make(name: str, time_limit: int | None = None, backend: str | None = None, **_: Any) -> JaxEnv:
-    backend = backend or DEFAULT_BACKENDS.get(name, "mjx")
-    try:
-        with _quietly():
-            bare = _brax_envs().get_environment(name, backend=backend)
-    except ValueError as error:
-        raise InputError(
-            f"brax/{name} does not run on {backend} ({error}); use another backend"
-        ) from None
+def make(name: str, time_limit: int | None = None, backend: str = "mjx", **_: Any) -> JaxEnv:
+    with _quietly():
+        bare = (
+            _swimmer(backend)
+            if name == "swimmer"
+            else _brax_envs().get_environment(name, backend=backend)
+        )
     env = BraxEnv(f"brax/{name}", bare, time_limit)
     env.details = {"library": "brax", "version": version("brax"), "backend": backend}
+    return env
+
+
+def _swimmer(backend: str) -> Any:
+    """Brax offers it on `generalized` alone, whose fluid forces fail on current JAX."""
+    if backend != "mjx":
+        raise InputError("brax/swimmer needs fluid forces, which only mjx has working; use mjx")
+    brax_envs = _brax_envs()
+    env = brax_envs.get_environment("swimmer")
+    brax_envs.PipelineEnv.__init__(env, env.sys, backend, env._n_frames)
     return env
 
 

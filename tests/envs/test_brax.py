@@ -105,6 +105,19 @@ def test_the_other_back_ends_and_the_action_bounds():
         assert (env.spec.action_low, env.spec.action_high) == ((-1,), (1,))
 
 
+def test_the_swimmer_is_held_back_by_its_fluid():
+    env, keys = envs.make("brax/swimmer"), jax.random.split(jax.random.key(0), 1)
+
+    def coast():
+        state = env.reset(keys)[0]
+        physics = state.sim.pipeline_state
+        pushed = physics.replace(qd=physics.qd.at[:, 1].set(1.0))
+        state = state._replace(sim=state.sim.replace(pipeline_state=pushed))
+        return env.step(state, jnp.zeros((1, 2)), keys, restart=False)[0].sim.pipeline_state.qd
+
+    assert 0 < jax.jit(coast)()[0, 1] < 0.9
+
+
 def test_a_nan_that_the_ant_calls_healthy_ends_the_episode():
     env, keys = envs.make("brax/ant", backend="spring"), jax.random.split(jax.random.key(0))
     actions = jnp.zeros((2, 8)).at[1].set(jnp.nan)

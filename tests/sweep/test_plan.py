@@ -10,6 +10,10 @@ from ecjax.sweep import forecast, hardware, layout
 from ecjax.sweep.plan import make_plan
 from tests.helpers import ROOT
 
+EXPERIMENTS = sorted(
+    [*ROOT.glob("experiments/*.toml"), *ROOT.glob("experiments/benchmarks/*.toml")]
+)
+
 
 def plan_of(**settings):
     return make_plan(parse.from_table(settings))
@@ -85,7 +89,7 @@ def test_the_defaults_for_bodies_are_the_papers_settings():
     assert {name: settings[name] for name in paper} == paper
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda f: f.stem)
+@pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda f: f.stem)
 def test_every_experiment_file_plans(file):
     assert "Waves: 1" in forecast.describe(parse.combine(file, {}), device_gb=80)
 
