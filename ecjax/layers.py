@@ -27,17 +27,21 @@ def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Ar
 matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
 
 
-def convolve(images: Array, kernel: Array, stride: int) -> Array:
-    """An unpadded convolution of `[B, H, W, C]` with `[size, size, C, F]`."""
+def convolve(images: Array, kernel: Array, bias: Array, stride: int) -> Array:
+    """An unpadded convolution of `[B, H, W, C]` with `[size, size, C, F]`, plus a bias `[F]`."""
     size, _, channels, features = kernel.shape
     if stride > 1 or size * size * channels > SMALL_WINDOW:
-        return _convolve(images, kernel, stride)
-    for axis in (2, 1):
-        span = images.shape[axis] - size + 1
-        shifts = [jax.lax.slice_in_dim(images, at, at + span, axis=axis) for at in range(size)]
-        images = jnp.concatenate(shifts, axis=-1)
-    rows = images.reshape(-1, images.shape[-1]) @ kernel.reshape(-1, features)
-    return rows.reshape(*images.shape[:-1], features)
+        return _convolve(images, kernel, stride) + bias[None, None, None]
+    bands = _shifts(jnp.concatenate(_shifts(images, size, axis=2), axis=-1), size, axis=1)
+    # A column of ones takes the bias, and its gradient, through the same product.
+    windows = jnp.concatenate([*bands, jnp.ones_like(bands[0][..., :1])], axis=-1)
+    weights = jnp.concatenate([kernel.reshape(-1, features), bias[None]])
+    return (windows.reshape(-1, len(weights)) @ weights).reshape(*windows.shape[:-1], features)
+
+
+def _shifts(images: Array, size: int, axis: int) -> list[Array]:
+    span = images.shape[axis] - size + 1
+    return [jax.lax.slice_in_dim(images, at, at + span, axis=axis) for at in range(size)]
 
 
 _plain = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))

@@ -25,7 +25,7 @@ class Conv(nn.Module):
         shape = (self.size, self.size, images.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)
-        return layers.convolve(images, kernel, self.stride) + bias[None, None, None]
+        return layers.convolve(images, kernel, bias, self.stride)
 
 
 class Encoder(nn.Module):

@@ -25,14 +25,14 @@ def test_convolution_equals_the_library_one_under_vmap(size, stride, channels):
     images = rng.normal(size=(2, 3, 15, 18, channels)).astype(np.float32)
     kernel = rng.normal(size=(2, size, size, channels, 5)).astype(np.float32) / 10
 
-    def reference(x, w):
+    def reference(x, w, b):
         layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(
+        return b + jax.lax.conv_general_dilated(
             x, w, (stride, stride), "VALID", dimension_numbers=layout
         )
 
-    ours = jax.vmap(lambda x, w: layers.convolve(x, w, stride))
-    assert_same_with_gradients(ours, jax.vmap(reference), images, kernel)
+    ours = jax.vmap(lambda *inputs: layers.convolve(*inputs, stride))
+    assert_same_with_gradients(ours, jax.vmap(reference), images, kernel, kernel[:, 0, 0, 0])
 
 
 def test_matmul_equals_the_plain_product():
