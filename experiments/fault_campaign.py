@@ -72,7 +72,7 @@ def saved_arrays(folder: Path) -> dict[str, np.ndarray]:
 
 
 def cartpole(scratch: Path, kills: int, rng: random.Random) -> str:
-    settings = CARTPOLE | {"steps": 40_000 * (kills + 3)}
+    settings = CARTPOLE | {"steps": 40_000 * kills + 1_000_000}
     unbroken, broken = scratch / "unbroken", scratch / "broken"
     inside = sum(kill_once(broken, settings, rng) for _ in range(kills))
     rows = run_to_the_end(broken, settings)
@@ -83,7 +83,7 @@ def cartpole(scratch: Path, kills: int, rng: random.Random) -> str:
 
 
 def atari(scratch: Path, kills: int, rng: random.Random) -> str:
-    steps = 1000 * (kills + 2)
+    steps = 2000 * (kills + 2)
     settings, folder = ATARI | {"steps": steps, "replay_size": 2 * steps}, scratch / "atari"
     after_kills = []
     for _ in range(kills):

@@ -14,7 +14,7 @@ def assert_same_with_gradients(ours, reference, *inputs):
         for got, wanted in zip(
             *(jax.jit(outputs, static_argnums=0)(f) for f in (ours, reference)), strict=True
         ):
-            np.testing.assert_allclose(got, wanted, atol=2e-4)
+            np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,10 @@ class _OwnArrays(ocp.type_handlers.NumpyHandler):
             )
             await self._open_and_write(value, spec.json, info.ts_context)
 
-        await asyncio.gather(*map(write, values, infos, args))
+        # After a failure the other writes must end too, before the folder is cleared away.
+        for error in await asyncio.gather(*map(write, values, infos, args), return_exceptions=True):
+            if error is not None:
+                raise error
 
 
 def _checkpointer() -> Any:

@@ -36,7 +36,7 @@ from tests.helpers import (
     weights,
 )
 
-LONG = SMALL | {"steps": 200_000, "log_every": 2000, "test_every": 20_000}
+LONG = SMALL | {"steps": 10**6, "log_every": 10**4, "test_every": 10**5}
 
 
 def resume(folder, **settings):

@@ -25,7 +25,7 @@ SEVEN = {k: v for k, v in SMALL.items() if k != "block_size"} | {
     "log_every": 440,
     "test_episodes": 0,
 }
-LONG = SMALL | {"seeds": 5, "steps": 200_000, "log_every": 2000, "test_every": 20_000}
+LONG = SMALL | {"seeds": 5, "steps": 10**6, "log_every": 10**4, "test_every": 10**5}
 
 
 def on_devices(count, *args):
