@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ecjax.errors import InputError
 
 if TYPE_CHECKING:
-    from ecjax.api import Results, load_policy, resume, train
+    from ecjax.api import Results, evaluate, load_policy, resume, train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Results", "load_policy", "resume", "train"]
+__all__ = ["InputError", "Results", "evaluate", "load_policy", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:

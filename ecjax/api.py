@@ -2,17 +2,21 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ecjax.analysis import summary
+from ecjax.analysis import study, summary
 from ecjax.config import parse
 from ecjax.config.parse import Config
+from ecjax.errors import InputError
 from ecjax.store import metrics
-from ecjax.store.folder import Folder, write_whole
-from ecjax.sweep import launch, policy
+from ecjax.store.folder import Folder, write_files
+from ecjax.sweep import launch, policy, retest, saved
+from ecjax.sweep.live import Callback
+from ecjax.sweep.plan import make_plan
 from ecjax.sweep.policy import Policy
 
 PathLike = str | os.PathLike[str]
@@ -31,9 +35,13 @@ class Results:
         """metrics.csv: one row per run and logging point."""
         return metrics.read(self._files)
 
+    @functools.cached_property
+    def _study(self) -> study.Study:
+        return study.merge([study.Source(self.folder, self._manifest, self.metrics)])
+
     def summary(self) -> pd.DataFrame:
         """Final scores per variant: means, 95% half-widths (`_ci`) and counts (`_n`)."""
-        return summary.summarize(self._manifest, self.metrics)
+        return summary.summarize(self._study)
 
     def policy(self, run: int) -> Policy:
         """As `load_policy` gives it."""
@@ -42,7 +50,7 @@ class Results:
     def __repr__(self) -> str:
         if self.metrics.empty:
             return f"{self.folder} has no results yet."
-        return summary.render(self._manifest, self.metrics)
+        return summary.render(self._study)
 
 
 def train(
@@ -51,6 +59,7 @@ def train(
     *,
     out: PathLike | None = None,
     progress: bool = True,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Results:
     """Run a sweep, or go on with it if its folder holds it already.
@@ -59,27 +68,37 @@ def train(
         file: A TOML file of settings.
         out: The sweep's folder. By default one under `runs/`, named after the settings.
         progress: Whether to report progress on standard error.
+        callback: Called with each new row of metrics.csv as a dict, less its empty cells. If it
+            raises, the sweep is saved and stops.
         **settings: Any setting, overriding the file. A list is a sweep axis.
 
     Raises:
         InputError: A setting, the file or the folder cannot be used. Nothing was written.
     """
-    return train_from(parse.combine(Path(file) if file else None, settings), out, progress)
+    return train_from(
+        parse.combine(Path(file) if file else None, settings), out, progress, callback
+    )
 
 
-def train_from(config: Config, out: PathLike | None, progress: bool) -> Results:
-    folder = launch.train(config, os.fspath(out) if out else None, progress, _draw_curves)
-    return Results(folder.name, config.objects)
+def train_from(
+    config: Config, out: PathLike | None, progress: bool, callback: Callback | None = None
+) -> Results:
+    watch = launch.Watch(progress, callback, _leave_report)
+    return Results(
+        launch.train(config, os.fspath(out) if out else None, watch).name, config.objects
+    )
 
 
-def resume(folder: PathLike, *, progress: bool = True, **settings: Any) -> Results:
+def resume(
+    folder: PathLike, *, progress: bool = True, callback: Callback | None = None, **settings: Any
+) -> Results:
     """Go on with a sweep from its checkpoints.
 
     `settings` may hold a larger `steps`, settings of the machine such as `checkpoint_seconds`,
-    and any environment or network that was first given as a Python object.
+    and any environment, network or noise function that was first given as a Python object.
     """
     changes = parse.from_table(settings)
-    launch.resume(Folder(folder), changes, progress, _draw_curves)
+    launch.resume(Folder(folder), changes, launch.Watch(progress, callback, _leave_report))
     return Results(folder, changes.objects)
 
 
@@ -92,7 +111,54 @@ def load_policy(folder: PathLike, run: int, **networks: Any) -> Policy:
     return policy.load(Folder(folder), run, parse.from_table(networks).objects)
 
 
-def _draw_curves(folder: Folder) -> None:
-    from ecjax.analysis import curves
+def evaluate(
+    folder: PathLike,
+    *,
+    alpha: float | Sequence[float] | None = None,
+    sigma: float | Sequence[float] | None = None,
+    episodes: int | None = None,
+    video: int | None = None,
+    **objects: Any,
+) -> pd.DataFrame:
+    """Test every saved policy at other noise levels, and write the folder's eval/.
 
-    write_whole(folder.curves, curves.draw(folder.read_manifest(), metrics.read(folder)))
+    Args:
+        folder: The sweep's folder.
+        alpha: Test noise for discrete tasks. By default, zero and the levels trained with.
+        sigma: Likewise for continuous tasks.
+        episodes: Episodes per run and level. By default, as in the sweep's own tests.
+        video: A run, one of whose episodes is recorded without noise.
+        **objects: Environments, networks and noise functions that were given as Python objects.
+
+    Returns:
+        One row per run and level, with `test_noise` and `test_return`.
+    """
+    from ecjax.analysis import noise_test
+    from ecjax.sweep import video as films
+
+    given = parse.from_table({"test_alpha": alpha, "test_sigma": sigma}).axes
+    count = None if episodes is None else parse.checked("test_episodes", episodes)
+    if count == 0:
+        raise InputError("a test needs episodes; ask for at least 1")
+    if unknown := set(objects) - {*parse.TAKES_OBJECTS, *parse.TAKES_FUNCTIONS}:
+        raise InputError(f"evaluate takes no {', '.join(sorted(unknown))}; leave it out")
+    files = Folder(folder)
+    manifest, passed = files.read_manifest(), parse.from_table(objects).objects
+    plan = make_plan(saved.config_of(manifest).overridden_by(Config(objects=passed)))
+    levels = retest.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
+    film = {}
+    if video is not None:
+        actor, variant = policy.load(files, video, passed), plan.variant(video)
+        film[f"run-{video}.gif"] = films.record(
+            variant.settings["env"], variant.env, actor, plan.seed(video)
+        )
+    returns = metrics.with_settings(manifest, retest.retest(files, plan, levels, count))
+    write_files(files.path / "eval", film | noise_test.files(manifest, returns))
+    return returns
+
+
+def _leave_report(folder: Folder) -> None:
+    from ecjax.analysis import report
+
+    # Tables and figures from before an extension must not outlive it.
+    report.write(study.load([folder]), folder, with_files=folder.report_files.exists())

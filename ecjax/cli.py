@@ -30,6 +30,7 @@ SWEEP_FLAGS = {
 }
 # Hosts are told within this time that one of them has died.
 LOSS_SECONDS = 30
+FIRST_RUN = object()
 
 
 def main() -> NoReturn:
@@ -75,14 +76,53 @@ def _train(args: argparse.Namespace) -> None:
     _start_jax(args)
     from ecjax import api
 
-    _report(api.train_from(config, args.out, progress=True))
+    _print_results(api.train_from(config, args.out, progress=True))
 
 
 def _resume(args: argparse.Namespace) -> None:
     settings = _settings(args)
     parse.from_table(settings)
     _start_jax(args)
-    _report(ecjax.resume(args.folder, **settings))
+    _print_results(ecjax.resume(args.folder, **settings))
+
+
+def _report(args: argparse.Namespace) -> None:
+    from ecjax.analysis import report, study, summary
+    from ecjax.store.folder import Folder
+
+    found = study.load([Folder(name) for name in args.folders])
+    out = Folder(args.out or (args.folders[0] if len(args.folders) == 1 else "runs/merged"))
+    if out.path.exists() and not out.path.is_dir():
+        raise InputError(f"{out.name} is a file; give a folder")
+    report.write(found, out, with_files=True)
+    print(f"{summary.render(found)}\nIn {out.name}: report.html, and figures and tables in report/")
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    parse.from_table({"test_alpha": args.alpha, "test_sigma": args.sigma})
+    _set_up_jax()
+    from ecjax.analysis import noise_test
+    from ecjax.store.folder import Folder
+
+    manifest = Folder(args.folder).read_manifest()
+    video = manifest.parts[0]["runs"][0] if args.video is FIRST_RUN else args.video
+    options = {"alpha": args.alpha, "sigma": args.sigma, "episodes": args.episodes, "video": video}
+    print(noise_test.render(manifest, ecjax.evaluate(args.folder, **options)))
+    film = "" if video is None else f", run-{video}.gif"
+    print(f"In {args.folder}/eval: returns.csv, noise.png, noise.pdf{film}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from ecjax.store.folder import Folder, write_files
+
+    policy = ecjax.load_policy(args.folder, args.run)
+    name = args.out or f"{args.folder}/policy-{args.run}.jax"
+    file, content = Folder(name).path, policy.serialize()
+    if file.is_dir():
+        raise InputError(f"{name} is a folder; give a file")
+    write_files(file.parent, {file.name: content})
+    shape = ", ".join(map(str, ("batch", *policy.recipe.spec.obs_shape)))
+    print(f"Wrote {name} for jax.export.deserialize. It takes {policy.input_dtype}[{shape}].")
 
 
 def _solve(args: argparse.Namespace) -> None:
@@ -113,10 +153,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def _start_jax(args: argparse.Namespace) -> None:
-    cluster = args.coordinator, args.processes, args.process_id
-    if 0 < cluster.count(None) < 3 or (args.coordinator and not 0 <= cluster[2] < cluster[1]):
-        raise InputError("give --coordinator, --processes N and --process-id from 0 to N − 1")
+def _set_up_jax() -> None:
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -124,6 +161,15 @@ def _start_jax(args: argparse.Namespace) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Orbax logs a traceback for a failed save, which is reported here in one line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+def _start_jax(args: argparse.Namespace) -> None:
+    cluster = args.coordinator, args.processes, args.process_id
+    if 0 < cluster.count(None) < 3 or (args.coordinator and not 0 <= cluster[2] < cluster[1]):
+        raise InputError("give --coordinator, --processes N and --process-id from 0 to N − 1")
+    _set_up_jax()
+    import jax
+
     timeouts: dict[str, Any] = {
         f"{kind}_timeout_seconds": LOSS_SECONDS for kind in ("heartbeat", "shutdown")
     }
@@ -139,11 +185,12 @@ def _start_jax(args: argparse.Namespace) -> None:
         jax.distributed.initialize(**timeouts)
 
 
-def _report(results: "ecjax.Results") -> None:
+def _print_results(results: "ecjax.Results") -> None:
     import jax
 
     if jax.process_index() == 0:
-        print(f"{results}\nIn {results.folder}: curves.png, metrics.csv, config.toml, checkpoints/")
+        files = "report.html, curves.png, metrics.csv, config.toml, checkpoints/"
+        print(f"{results}\nIn {results.folder}: {files}")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -198,6 +245,13 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="Any setting that `ecjax settings` lists. A list, [1, 2], is a sweep axis.",
         )
+        either.add_argument(
+            "--tensorboard",
+            action="append_const",
+            dest="set",
+            const="tensorboard=true",
+            help="Write live curves.",
+        )
         hosts = either.add_argument_group("several hosts")
         hosts.add_argument("--distributed", action="store_true", help="Detect a TPU pod or Slurm.")
         hosts.add_argument(
@@ -205,6 +259,25 @@ def _parser() -> argparse.ArgumentParser:
         )
         hosts.add_argument("--processes", type=_count, metavar="N", help="how many there are,")
         hosts.add_argument("--process-id", type=int, metavar="I", help="and which this one is.")
+
+    report = command("report", _report, "Write report.html, figures and tables for some sweeps.")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="Shards and seeds are merged.")
+    report.add_argument("--out", metavar="DIR", help="By default the folder, or runs/merged.")
+
+    evaluate = command("eval", _evaluate, "Test a sweep's policies under other noise levels.")
+    evaluate.add_argument("folder", metavar="DIR")
+    for noise in ("--alpha", "--sigma"):
+        text = "By default, zero and the levels trained with."
+        evaluate.add_argument(noise, nargs="+", action="extend", metavar="X", help=text)
+    evaluate.add_argument("--episodes", type=_count, metavar="N", help="Per run and level.")
+    evaluate.add_argument(
+        "--video", nargs="?", type=int, const=FIRST_RUN, metavar="RUN", help="Record an episode."
+    )
+
+    export = command("export", _export, "Write a run's policy so that it runs without ecjax.")
+    export.add_argument("folder", metavar="DIR")
+    export.add_argument("--run", type=int, required=True, metavar="N", help="As in metrics.csv.")
+    export.add_argument("--out", metavar="FILE", help="By default, DIR/policy-N.jax.")
 
     solve = command("solve", _solve, "Solve a grid world exactly at several noise levels.")
     solve.add_argument("map", metavar="MAP", help="t-cliff, cliff, or a map file.")

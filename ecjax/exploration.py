@@ -45,7 +45,7 @@ def perturb_discrete(
     if base_policy is None:
         drawn = _uniform_action(uniform, num_actions)
     else:
-        drawn = _categorical(uniform, _base_policy(base_policy, (*chosen.shape, num_actions)))
+        drawn = categorical(uniform, _base_policy(base_policy, (*chosen.shape, num_actions)))
     return Action(chosen, jnp.where(perturbed, drawn, chosen), perturbed)
 
 
@@ -66,7 +66,7 @@ def greedy_policy(q: Array, tolerance: ArrayLike = 0.0) -> Array:
 def greedy_action(key: Array, q: Array) -> Array:
     """The best action `[...]` of `q` `[..., A]`, with ties broken at random."""
     best = q == jnp.max(q, axis=-1, keepdims=True)
-    return _categorical(jax.random.uniform(key, q.shape[:-1], jnp.float32), best)
+    return categorical(jax.random.uniform(key, q.shape[:-1], jnp.float32), best)
 
 
 def choose_continuous(
@@ -141,8 +141,11 @@ def _uniform_action(uniform: Array, num_actions: int) -> Array:
     return (uniform * num_actions).astype(jnp.int32)
 
 
-def _categorical(uniform: Array, weights: Array) -> Array:
-    """Invert the distribution function, which takes one draw however many actions there are."""
-    edges = jnp.cumsum(weights, axis=-1, dtype=jnp.float32)
-    passed = edges[..., :-1] <= uniform[..., None] * edges[..., -1:]
-    return jnp.sum(passed, axis=-1, dtype=jnp.int32)
+def categorical(uniform: Array, weights: Array) -> Array:
+    """The index `[...]` that a uniform draw picks among `weights` `[..., A]`. Zeros never win."""
+    weights = weights.astype(jnp.float32)
+    edges = jnp.cumsum(weights, axis=-1)
+    starts = jnp.concatenate([jnp.zeros_like(edges[..., :1]), edges[..., :-1]], axis=-1)
+    reached = (starts <= uniform[..., None] * edges[..., -1:]) & (weights > 0)
+    index = jax.lax.broadcasted_iota(jnp.int32, reached.shape, reached.ndim - 1)
+    return jnp.max(jnp.where(reached, index, 0), axis=-1)

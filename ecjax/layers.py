@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, arranged to stay fast inside vmap and compiled loops."""
+"""Matrix products, convolutions and layer norm, arranged to be fast in vmap and loops."""
 
 import functools
 
@@ -8,23 +8,65 @@ from jax import Array
 
 # Up to this many inputs per window, laying the windows out beats a real convolution.
 SMALL_WINDOW = 128
+# Matrix kernels waste most of their work on results with no more columns than this.
+NARROW = 8
+NORM_EPSILON = 1e-6
 
-# The backward passes below transpose on purpose. Barriers keep XLA from undoing that.
+# The functions below transpose on purpose. Barriers keep XLA from undoing that.
 _hold = jax.lax.optimization_barrier
 
 
 @jax.custom_vjp
 def matmul(x: Array, kernel: Array) -> Array:
-    """`x @ kernel` for two matrices. Its gradient transposes activations, never the kernel."""
-    return x @ kernel
+    """`x @ kernel` for two matrices. It and its gradient transpose only what is small."""
+    return _by_rows(_hold(kernel.T), x) if kernel.shape[1] <= NARROW else x @ kernel
+
+
+def _by_rows(few: Array, many: Array) -> Array:
+    """`many @ few.T`, computed as its wide transpose."""
+    return _hold(jnp.inner(few, many)).T
 
 
 def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return _hold(kernel @ _hold(grad.T)).T, _hold(_hold(x).T) @ grad
+    inputs, outputs = kernel.shape
+    if outputs > NARROW:
+        by_x = _by_rows(kernel, grad) if inputs <= NARROW else _hold(kernel @ _hold(grad.T)).T
+        return by_x, _hold(_hold(x).T) @ grad
+    rows = _hold(kernel.T)
+    # A short sum fuses with the work around it, which a product cannot.
+    terms = (grad[:, at, None] * rows[None, at] for at in range(outputs))
+    by_x = functools.reduce(jnp.add, terms) if outputs <= NARROW // 2 else grad @ rows
+    return by_x, _hold(_hold(grad.T) @ x).T
 
 
-matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+matmul.defvjp(lambda x, kernel: (matmul(x, kernel), (x, kernel)), _matmul_backward)
+
+
+@jax.custom_vjp
+def standardize(x: Array) -> Array:
+    """Give the last axis a mean of 0 and a variance of 1."""
+    return _standardize_forward(x)[0]
+
+
+def _standardize_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
+    centred = x - _row_mean(x)
+    scale = jax.lax.rsqrt(_row_mean(centred**2) + NORM_EPSILON)
+    return centred * scale, (centred * scale, scale)
+
+
+def _standardize_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
+    result, scale = saved
+    return ((grad - _row_mean(grad) - result * _row_mean(grad * result)) * scale,)
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+def _row_mean(x: Array) -> Array:
+    # On a CPU a product is faster than a sum along short rows.
+    weights = _hold(jnp.full((x.shape[-1], 1), 1 / x.shape[-1], x.dtype))
+    return jnp.dot(x, weights, precision="highest")
 
 
 def convolve(images: Array, kernel: Array, bias: Array, stride: int) -> Array:

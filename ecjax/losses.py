@@ -1,7 +1,8 @@
 """Exploration-conscious TD errors and actor losses.
 
 Every function is pure, works on one transition or on any leading batch axes, and returns one
-number per transition. `_tm1` marks the state acted in and `_t` the state reached.
+number per transition. Sequences lead with the time axis. `_tm1` marks the state acted in and `_t`
+the state reached.
 
 The TD errors are target − q with the target's gradient stopped: square them to get a loss.
 `discount_t` is γ(1 − terminated), so a time limit leaves it at γ. Noise levels are those that the
@@ -59,12 +60,9 @@ def expected_q_learning(
         >>> float(expected_q_learning(q, 0, 1.0, 0.5, q, q, alpha=0.5))
         2.5
     """
-    q_t_value, greedy = _greedy(q_tm1, q_t_value, q_t_selector)
-    chosen = jax.nn.one_hot(greedy, q_t_value.shape[-1], dtype=jnp.result_type(q_t_value, float))
-    played = exploration.mixture_policy(chosen, alpha, base_policy)
-    # An action that is never played may be masked with -inf.
-    v_t = jnp.sum(played * jnp.where(played == 0, 0, q_t_value), axis=-1)
-    return _td_error(_value_of(q_tm1, a_executed), r_t, discount_t, v_t)
+    exploration.check_shape("q_t_value", jnp.asarray(q_t_value), jnp.asarray(q_tm1).shape)
+    v_t = mixture_value(q_t_value, q_t_selector, alpha, base_policy)
+    return _td_error(action_value(q_tm1, a_executed), r_t, discount_t, v_t)
 
 
 def surrogate_q_learning(
@@ -89,8 +87,115 @@ def surrogate_q_learning(
         The error, `[...]`, still to be squared. Huber loss in place of the square discounts the
         rare falls that this error has to average.
     """
-    q_t_value, greedy = _greedy(q_tm1, q_t_value, q_t_selector)
-    return _td_error(_value_of(q_tm1, a_chosen), r_t, discount_t, _value_of(q_t_value, greedy))
+    exploration.check_shape("q_t_value", jnp.asarray(q_t_value), jnp.asarray(q_tm1).shape)
+    v_t = action_value(*_greedy(q_t_value, q_t_selector))
+    return _td_error(action_value(q_tm1, a_chosen), r_t, discount_t, v_t)
+
+
+def mixture_value(
+    q_value: ArrayLike,
+    q_selector: ArrayLike,
+    alpha: ArrayLike,
+    base_policy: ArrayLike | None = None,
+) -> Array:
+    """A state's value under α-noise: (1 − α) Q(argmax `q_selector`) + α Σ_b π0(b) Q(b)."""
+    q_value, greedy = _greedy(q_value, q_selector)
+    chosen = jax.nn.one_hot(greedy, q_value.shape[-1], dtype=jnp.result_type(q_value, float))
+    played = exploration.mixture_policy(chosen, alpha, base_policy)
+    # An action that is never played may be masked with -inf.
+    return jnp.sum(played * jnp.where(played == 0, 0, q_value), axis=-1)
+
+
+def action_value(q: ArrayLike, action: ArrayLike) -> Array:
+    """`q` `[..., A]` at `action` `[...]`, or NaN for an action out of range."""
+    q, action = jnp.asarray(q), jnp.asarray(action)
+    exploration.check_shape("the action", action, q.shape[:-1])
+    chex.assert_type(action, int, custom_message="actions must be integers")
+    # A mask, because the gradient of a gather is a scatter, which is slow.
+    mask = jax.nn.one_hot(action.astype(jnp.int32), q.shape[-1], dtype=bool)
+    in_range = (action >= 0) & (action.astype(jnp.int32) < q.shape[-1])
+    return jnp.where(in_range, jnp.sum(jnp.where(mask, q, 0), axis=-1), jnp.nan)
+
+
+def lambda_returns(
+    r_t: ArrayLike, discount_t: ArrayLike, v_t: ArrayLike, lambda_t: ArrayLike
+) -> Array:
+    """λ-returns of a sequence, `[T, ...]`: G_t = r_t + discount_t [(1 − λ_t) v_t + λ_t G_{t+1}].
+
+    The last step bootstraps from its `v_t` alone. `discount_t` and `lambda_t` may be scalars. Set
+    `lambda_t` to 0 where step t ends an episode, *time limits included*, and where step t + 1
+    leaves the policy being valued.
+    """
+    r_t, v_t = jnp.asarray(r_t), jnp.asarray(v_t)
+    exploration.check_shape("the next state's value", v_t, r_t.shape)
+    discount_t = _along(r_t, "discount_t", discount_t)
+    lambda_t = _along(r_t, "lambda_t", lambda_t).at[-1].set(0)
+
+    def step_back(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        reward, discount, value, weight = step
+        total = reward + discount * ((1 - weight) * value + weight * later)
+        return total, total
+
+    steps = r_t, discount_t, v_t, lambda_t
+    end = jnp.zeros(r_t.shape[1:], jnp.result_type(*steps, float))
+    return jax.lax.scan(step_back, end, steps, reverse=True)[1]
+
+
+def expected_q_lambda(
+    q_tm1: ArrayLike,
+    a_executed: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    q_t: ArrayLike,
+    lambda_t: ArrayLike,
+    alpha: ArrayLike,
+    base_policy: ArrayLike | None = None,
+) -> Array:
+    """Errors of expected α-Q(λ) along a sequence, `[T, ...]`, still to be squared.
+
+    They are `lambda_returns` with `mixture_value` as the bootstrap, less `q_tm1[a_executed]`. The
+    arguments are in the order of `rlax.q_lambda`, and otherwise as in `expected_q_learning`.
+    """
+    returns = lambda_returns(r_t, discount_t, mixture_value(q_t, q_t, alpha, base_policy), lambda_t)
+    exploration.check_shape("q_t", jnp.asarray(q_t), jnp.asarray(q_tm1).shape)
+    return jax.lax.stop_gradient(returns) - action_value(q_tm1, a_executed)
+
+
+def surrogate_q_lambda(
+    q_tm1: ArrayLike,
+    a_chosen: ArrayLike,
+    r_t: ArrayLike,
+    discount_t: ArrayLike,
+    q_t: ArrayLike,
+    lambda_t: ArrayLike,
+) -> Array:
+    """Errors of surrogate α-Q(λ): `lambda_returns` from max `q_t`, less `q_tm1[a_chosen]`.
+
+    Given the executed action this is the baseline, which is noise-blind only if `lambda_t` is 0
+    wherever the next executed action is not greedy. Uncut, it learns the expected q at noise λε.
+    """
+    return expected_q_lambda(q_tm1, a_chosen, r_t, discount_t, q_t, lambda_t, 0.0)
+
+
+def n_step_reward(
+    r_t: ArrayLike, discount_t: ArrayLike, counted_t: ArrayLike = True
+) -> tuple[Array, Array]:
+    """Fold n steps, `[n, ...]`, into the `r_t` and `discount_t` of any one-step error here.
+
+    The reward is Σ_k r_k Π_{j<k} discount_j, and the discount is Π_k discount_k. Both stop before
+    the first step whose `counted_t` is false. Bootstrap from the state that the last counted step
+    reached. Count no step past a time limit, nor, for a noise-blind baseline, a later step whose
+    executed action was not greedy.
+    """
+    r_t = jnp.asarray(r_t)
+    steps = r_t, _along(r_t, "discount_t", discount_t), _along(r_t, "counted_t", counted_t)
+    reward = jnp.zeros(r_t.shape[1:], jnp.result_type(r_t, float))
+    discount, going = jnp.ones_like(reward), jnp.ones_like(reward, bool)
+    for step_reward, step_discount, counted in zip(*steps, strict=True):
+        going &= counted.astype(bool)
+        reward += jnp.where(going, discount * step_reward, 0)
+        discount *= jnp.where(going, step_discount, 1)
+    return reward, discount
 
 
 def smoothed_q(
@@ -122,6 +227,32 @@ def smoothed_q(
     mean = jnp.asarray(mean)
     draws = exploration.gaussian_draws(key, mean, sigma, num_samples, low=low, high=high)
     return jnp.mean(jax.vmap(lambda action: _critic_value(q_fn, action))(draws), axis=0)
+
+
+def smooth_target_action(
+    mean_t: ArrayLike,
+    smoothing: ArrayLike,
+    limit: ArrayLike,
+    key: Array,
+    *,
+    low: ArrayLike,
+    high: ArrayLike,
+) -> Array:
+    """TD3's target smoothing: clip(mean_t + clip(smoothing · N(0, I), ±limit)), `[..., D]`.
+
+    It is a regulariser, not the noise that is played. Pass the result as `mean_t` to either
+    critic error; the expected one then averages over σ around it.
+    """
+    mean_t = jnp.asarray(mean_t)
+    reach = exploration.per_dimension("limit", limit, mean_t)
+    low, high = (exploration.per_dimension("a bound", bound, mean_t) for bound in (low, high))
+    low, high = jnp.clip(mean_t - reach, low, high), jnp.clip(mean_t + reach, low, high)
+    return exploration.perturb_gaussian(key, mean_t, smoothing, low=low, high=high).executed
+
+
+def lower_critic(first: Critic, second: Critic) -> Critic:
+    """TD3's target critic: at each action, the lower of two critics' values."""
+    return lambda action: jnp.minimum(_critic_value(first, action), _critic_value(second, action))
 
 
 def expected_critic_error(
@@ -203,21 +334,18 @@ def surrogate_actor_loss(q_fn: Critic, mean: ArrayLike) -> Array:
     return -_critic_value(q_fn, mean)
 
 
-def _greedy(q_tm1: ArrayLike, q_t_value: ArrayLike, q_t_selector: ArrayLike) -> tuple[Array, Array]:
-    values = [jnp.asarray(q) for q in (q_tm1, q_t_value, q_t_selector)]
-    exploration.check_shape("q_t_value", values[1], values[0].shape)
-    exploration.check_shape("q_t_selector", values[2], values[0].shape)
-    return values[1], jnp.argmax(values[2], axis=-1)
+def _greedy(q_value: ArrayLike, q_selector: ArrayLike) -> tuple[Array, Array]:
+    q_value, q_selector = jnp.asarray(q_value), jnp.asarray(q_selector)
+    exploration.check_shape("q_t_selector", q_selector, q_value.shape)
+    return q_value, jnp.argmax(q_selector, axis=-1)
 
 
-def _value_of(q: ArrayLike, action: ArrayLike) -> Array:
-    q, action = jnp.asarray(q), jnp.asarray(action)
-    exploration.check_shape("the action", action, q.shape[:-1])
-    chex.assert_type(action, int, custom_message="actions must be integers")
-    # A mask, because the gradient of a gather is a scatter, which is slow.
-    mask = jax.nn.one_hot(action.astype(jnp.int32), q.shape[-1], dtype=bool)
-    in_range = (action >= 0) & (action.astype(jnp.int32) < q.shape[-1])
-    return jnp.where(in_range, jnp.sum(jnp.where(mask, q, 0), axis=-1), jnp.nan)
+def _along(r_t: Array, name: str, value: ArrayLike) -> Array:
+    """One value for each step of a sequence."""
+    if r_t.ndim == 0:
+        raise ValueError("a sequence needs a leading time axis")
+    exploration.check_shape(name, jnp.asarray(value), r_t.shape, ())
+    return jnp.broadcast_to(jnp.asarray(value), r_t.shape)
 
 
 def _critic_value(q_fn: Critic, action: ArrayLike) -> Array:

@@ -1,5 +1,6 @@
 """The default networks. All take a batch of float observations, `[B, ...]`."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -28,6 +29,17 @@ class Conv(nn.Module):
         return layers.convolve(images, kernel, bias, self.stride)
 
 
+class LayerNorm(nn.Module):
+    """As flax's, with a cheaper gradient."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], jnp.float32)
+        rows = layers.standardize(x.reshape(-1, x.shape[-1]))
+        return (rows * scale[None] + bias[None]).reshape(x.shape)
+
+
 class Encoder(nn.Module):
     """Unpadded convolutions on `[B, H, W, C]`, if any, then dense layers; ReLU after each."""
 
@@ -35,15 +47,17 @@ class Encoder(nn.Module):
     conv: tuple[Convolution, ...] = ()
     layer_norm: bool = False
     kernel_init: Initializer = nn.initializers.lecun_normal()
+    conv_norm: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for features, size, stride in self.conv:
-            x = nn.relu(Conv(features, size, stride, self.kernel_init)(x))
+            x = Conv(features, size, stride, self.kernel_init)(x)
+            x = nn.relu(LayerNorm()(x) if self.conv_norm else x)
         x = x.reshape(x.shape[0], -1)
         for features in self.hidden:
-            x = nn.Dense(features, kernel_init=self.kernel_init, dot_general=_dot)(x)
-            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            x = _Dense(features, kernel_init=self.kernel_init)(x)
+            x = nn.relu(LayerNorm()(x) if self.layer_norm else x)
         return x
 
 
@@ -54,10 +68,19 @@ class QNetwork(nn.Module):
     hidden: tuple[int, ...] = (64, 64)
     conv: tuple[Convolution, ...] = ()
     layer_norm: bool = False
+    conv_norm: bool = False
+    """Layer norm over each convolution's features too."""
+    dueling: bool = False
+    """Give a state's value plus advantages whose mean is zero, both from the last hidden layer."""
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        return nn.Dense(self.num_actions)(Encoder(self.hidden, self.conv, self.layer_norm)(obs))
+        x = Encoder(self.hidden, self.conv, self.layer_norm, conv_norm=self.conv_norm)(obs)
+        heads = _Dense(self.num_actions + self.dueling)(x)
+        if not self.dueling:
+            return heads
+        advantages, value = heads[:, :-1], heads[:, -1:]
+        return value + advantages - jnp.mean(advantages, axis=1, keepdims=True)
 
 
 class Actor(nn.Module):
@@ -71,7 +94,7 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         x = Encoder(self.hidden, self.conv, self.layer_norm, _glorot)(obs)
-        return jnp.tanh(nn.Dense(self.action_size, kernel_init=_near_zero)(x))
+        return jnp.tanh(_Dense(self.action_size, kernel_init=_near_zero)(x))
 
 
 class Critic(nn.Module):
@@ -89,11 +112,11 @@ class Critic(nn.Module):
         # one state, the state's share is computed once.
         width = self.hidden[join]
         joint_init = _uniform((6 / (x.shape[-1] + action.shape[-1] + width)) ** 0.5)
-        x = nn.Dense(width, kernel_init=joint_init, dot_general=_dot)(x)
-        x += nn.Dense(width, kernel_init=joint_init, use_bias=False)(action)
-        x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+        x = _Dense(width, kernel_init=joint_init)(x)
+        x += _Dense(width, kernel_init=joint_init, use_bias=False)(action)
+        x = nn.relu(LayerNorm()(x) if self.layer_norm else x)
         x = Encoder(self.hidden[join + 1 :], (), self.layer_norm, _glorot)(x)
-        return nn.Dense(1, kernel_init=_near_zero)(x)[:, 0]
+        return _Dense(1, kernel_init=_near_zero)(x)[:, 0]
 
 
 def _uniform(limit: float) -> Any:
@@ -106,3 +129,6 @@ _near_zero = _uniform(3e-3)
 
 def _dot(x: Array, kernel: Array, *_: object, **__: object) -> Array:
     return layers.matmul(x, kernel)
+
+
+_Dense = functools.partial(nn.Dense, dot_general=_dot)

@@ -1,4 +1,4 @@
-"""The user's own environments and networks, given as objects or as `package.module:factory`."""
+"""The user's own environments, networks and noise, as objects or as `package.module:name`."""
 
 import pkgutil
 import re
@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ecjax.config.parse import OBJECT_PREFIX
+from ecjax.config.settings import REFERENCE
 from ecjax.errors import InputError
 
 
-def is_reference(name: str) -> bool:
-    return name.startswith(OBJECT_PREFIX) or re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and re.match(REFERENCE, value) is not None
 
 
 def find(name: str, objects: Mapping[str, Any]) -> Any:

@@ -25,6 +25,13 @@ def _shared_compilation_cache(tmp_path_factory, worker_id):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_pictures_unless_marked(request, monkeypatch):
+    """Drawing takes longer than most tests' sweeps."""
+    if not request.node.get_closest_marker("reports"):
+        monkeypatch.setattr("ecjax.api._leave_report", lambda folder: None)
+
+
 @pytest.fixture
 def no_rank_promotion():
     with jax.numpy_rank_promotion("raise"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,9 +11,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+import pytest
 
 import ecjax
 from ecjax.config import parse
+from ecjax.errors import Stopped
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder
 from ecjax.sweep import hardware, layout
@@ -61,6 +64,27 @@ def trace_chunk(block):
 
 def lower_chunk(block, platform):
     return trace_chunk(block).lower(lowering_platforms=(platform,)).as_text()
+
+
+def interrupt(monkeypatch, when, run):
+    """Send this process a real SIGTERM once some block meets a condition."""
+    advance, sent = Block.advance, []
+
+    def advance_then_signal(block, *args):
+        advance(block, *args)
+        if when(block) and not sent:
+            sent.append(True)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.2)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Block, "advance", advance_then_signal)
+        run()
+
+
+def assert_same_sweep(first, second):
+    assert_same_metrics(first, second)
+    np.testing.assert_array_equal(weights(first), weights(second))
 
 
 def memory_for_one_small_block():

@@ -1,8 +1,9 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
-from ecjax import layers, normalizer
+from ecjax import layers, networks, normalizer
 
 
 def assert_same_with_gradients(ours, reference, *inputs):
@@ -35,10 +36,29 @@ def test_convolution_equals_the_library_one_under_vmap(size, stride, channels):
     assert_same_with_gradients(ours, jax.vmap(reference), images, kernel, kernel[:, 0, 0, 0])
 
 
-def test_matmul_equals_the_plain_product():
+@pytest.mark.parametrize("shape", [(4, 1), (4, 3), (12, 7), (3, 12), (12, 9)])
+def test_matmul_equals_the_plain_product(shape):
     rng = np.random.default_rng(0)
-    x, kernel = (rng.normal(size=shape).astype(np.float32) for shape in [(7, 4), (4, 3)])
+    x, kernel = (rng.normal(size=size).astype(np.float32) for size in [(7, shape[0]), shape])
     assert_same_with_gradients(layers.matmul, jax.numpy.matmul, x, kernel)
+
+
+def test_layer_norm_equals_flaxs():
+    rng = np.random.default_rng(0)
+    x, scale, bias = (rng.normal(1, size=n).astype(np.float32) for n in [(5, 2, 9), 9, 9])
+
+    def applied(module):
+        return lambda x, scale, bias: module.apply({"params": {"scale": scale, "bias": bias}}, x)
+
+    assert_same_with_gradients(
+        applied(networks.LayerNorm()), applied(nn.LayerNorm()), x, scale, bias
+    )
+
+
+def test_dueling_heads_add_centred_advantages_to_the_value():
+    head = {"kernel": np.array([[1.0, 3.0, 8.0, 10.0]]), "bias": np.zeros(4)}
+    q = networks.QNetwork(3, (), dueling=True).apply({"params": {"Dense_0": head}}, np.ones((1, 1)))
+    np.testing.assert_allclose(q, [[7, 9, 14]])
 
 
 def test_running_moments_equal_those_of_the_kept_rows():

@@ -1,6 +1,6 @@
 """Learners as pure functions. Call a factory inside `vmap` to sweep any of its numbers."""
 
-from ecjax.agents.actor_critic import DDPGState, ddpg
+from ecjax.agents.actor_critic import DDPGState, ddpg, td3
 from ecjax.agents.base import (
     BASELINE,
     CRITERIA,
@@ -11,7 +11,7 @@ from ecjax.agents.base import (
     Network,
     Transition,
 )
-from ecjax.agents.q_network import DDQNState, ddqn
+from ecjax.agents.q_network import DDQNState, PQNState, ddqn, pqn
 from ecjax.agents.q_table import TabularState, tabular
 
 __all__ = [
@@ -24,9 +24,12 @@ __all__ = [
     "DDPGState",
     "DDQNState",
     "Network",
+    "PQNState",
     "TabularState",
     "Transition",
     "ddpg",
     "ddqn",
+    "pqn",
     "tabular",
+    "td3",
 ]

@@ -1,6 +1,6 @@
-"""σ-DDPG."""
+"""σ-DDPG, and the three parts that make it TD3."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,8 @@ class DDPGState(NamedTuple):
     target_critic: Any
     actor_opt_state: Any
     critic_opt_state: Any
+    actor_phase: Any = None
+    """Updates since the actor last moved, if it is delayed."""
 
 
 def ddpg(
@@ -38,12 +40,17 @@ def ddpg(
     tau: ArrayLike = 0.01,
     weight_penalty: ArrayLike = 0.0,
     num_samples: int = 10,
+    twin_critics: bool = False,
+    actor_period: int = 1,
+    smoothing: ArrayLike | None = None,
+    smoothing_clip: ArrayLike = 0.5,
 ) -> Agent:
     """DDPG under clipped Gaussian noise, with actions in [−1, 1].
 
     The critic's target is r + γ Q⁻(s′, μ⁻(s′)) and the actor ascends Q(s, μ(s)). `EXPECTED`
     averages both over the noise. The critic's error is taken at the executed action, or for
-    `SURROGATE` at the chosen one. Both gradients are taken before either network moves.
+    `SURROGATE` at the chosen one. Both gradients are taken before either network moves, unless
+    the actor is delayed.
 
     Args:
         actor: Maps observations `[B, ...]` to actions `[B, D]` in [−1, 1].
@@ -56,6 +63,11 @@ def ddpg(
         tau: The share by which the targets follow at each update.
         weight_penalty: Adds this times Σw²/2 over the critic's matrices to its loss.
         num_samples: Draws per average over the noise. Not traceable.
+        twin_critics: Learn a pair of critics. The target takes the lower; the actor, the first.
+        actor_period: Critic updates per update of the actor and the targets. Not traceable.
+        smoothing: Deviation of the noise on the target's action, for every criterion alike.
+            `EXPECTED` averages over σ around the smoothed action.
+        smoothing_clip: The limit on that noise.
 
     Example:
         >>> from ecjax.networks import Actor, Critic
@@ -69,7 +81,10 @@ def ddpg(
     def init(key: Array, obs: Array) -> DDPGState:
         actor_key, critic_key = jax.random.split(key)
         actor_params = actor.init(actor_key, obs)
-        critic_params = critic.init(critic_key, obs, actor.apply(actor_params, obs))
+        action = actor.apply(actor_params, obs)
+        critic_params = critic.init(critic_key, obs, action)
+        if twin_critics:
+            critic_params = critic_params, critic.init(jax.random.fold_in(key, 2), obs, action)
         return DDPGState(
             actor_params,
             critic_params,
@@ -77,7 +92,11 @@ def ddpg(
             base.distinct_copy(critic_params),
             actor_optimizer.init(actor_params),
             critic_optimizer.init(critic_params),
+            jnp.int32(0) if actor_period > 1 else None,
         )
+
+    def each_critic(params: Any, obs: Array) -> list[losses.Critic]:
+        return [partial(critic.apply, one, obs) for one in (params if twin_critics else [params])]
 
     def policy(state: DDPGState, obs: Array, key: Array | None = None) -> Array:
         return actor.apply(state.actor, obs)
@@ -94,48 +113,68 @@ def ddpg(
         noise = criterion.target_noise(base.at(sigma, obs))
         return partial(expected, sigma=noise, key=key, num_samples=num_samples, **BOUNDS)
 
-    def update(state: DDPGState, batch: Transition, key: Array) -> tuple[DDPGState, Metrics]:
-        critic_key, actor_key = jax.random.split(key)
-        critic_error = under_noise(
-            losses.expected_critic_error, losses.surrogate_critic_error, batch.next_obs, critic_key
-        )
-        actor_loss = under_noise(
-            losses.expected_actor_loss, losses.surrogate_actor_loss, batch.obs, actor_key
-        )
-
-        def critic_objective(params: Any) -> tuple[Array, Array]:
-            error = critic_error(
-                partial(critic.apply, params, batch.obs),
-                criterion.label(batch.action),
-                batch.reward,
-                batch.discount(gamma),
-                partial(critic.apply, state.target_critic, batch.next_obs),
-                actor.apply(state.target_actor, batch.next_obs),
+    def move_critics(state: DDPGState, batch: Transition, key: Array) -> tuple[DDPGState, Metrics]:
+        mean_t = actor.apply(state.target_actor, batch.next_obs)
+        if smoothing is not None:
+            key, own_key = jax.random.split(key)
+            mean_t = losses.smooth_target_action(
+                mean_t, smoothing, smoothing_clip, own_key, **BOUNDS
             )
+        q_t_fn = reduce(losses.lower_critic, each_critic(state.target_critic, batch.next_obs))
+        critic_error = under_noise(
+            losses.expected_critic_error, losses.surrogate_critic_error, batch.next_obs, key
+        )
+        # The error of a critic that says zero is the target, which the twins share.
+        label = criterion.label(batch.action)
+        zero = jnp.zeros(label.shape[:-1], label.dtype)
+        target = critic_error(
+            lambda _: zero, label, batch.reward, batch.discount(gamma), q_t_fn, mean_t
+        )
+
+        def objective(params: Any) -> tuple[Array, Metrics]:
+            values = [q_fn(label) for q_fn in each_critic(params, batch.obs)]
+            td_losses = [batch.mean((target - q) ** 2) for q in values]
             squares = sum(jnp.sum(w**2) for w in jax.tree.leaves(params) if w.ndim > 1)
-            td_loss = jnp.mean(error**2)
-            return td_loss + weight_penalty * squares / 2, td_loss
+            metrics = batch.report(td_losses[0], jnp.mean(values[0]), target - values[0])
+            return reduce(jnp.add, td_losses) + weight_penalty * squares / 2, metrics
 
-        def actor_objective(params: Any) -> Array:
-            q_fn = partial(critic.apply, state.critic, batch.obs)
-            return jnp.mean(actor_loss(q_fn, actor.apply(params, batch.obs)))
+        grads, metrics = jax.grad(objective, has_aux=True)(state.critic)
+        params, opt_state = base.descend(
+            critic_optimizer, state.critic, state.critic_opt_state, grads
+        )
+        return state._replace(critic=params, critic_opt_state=opt_state), metrics
 
-        critic_grads, td_loss = jax.grad(critic_objective, has_aux=True)(state.critic)
-        minus_q, actor_grads = jax.value_and_grad(actor_objective)(state.actor)
-        new_critic, critic_opt_state = base.descend(
-            critic_optimizer, state.critic, state.critic_opt_state, critic_grads
-        )
-        new_actor, actor_opt_state = base.descend(
-            actor_optimizer, state.actor, state.actor_opt_state, actor_grads
-        )
-        state = DDPGState(
-            new_actor,
-            new_critic,
-            optax.incremental_update(new_actor, state.target_actor, tau),
-            optax.incremental_update(new_critic, state.target_critic, tau),
-            actor_opt_state,
-            critic_opt_state,
-        )
-        return state, {"loss": td_loss, "mean_q": -minus_q}
+    def move_actor(state: DDPGState, judge: Any, obs: Array, key: Array) -> tuple[DDPGState, Array]:
+        """Ascend the first critic of `judge`, and let the targets follow."""
+        actor_loss = under_noise(losses.expected_actor_loss, losses.surrogate_actor_loss, obs, key)
 
-    return Agent(init, act, update, policy)
+        def objective(params: Any) -> Array:
+            return jnp.mean(actor_loss(each_critic(judge, obs)[0], actor.apply(params, obs)))
+
+        minus_q, grads = jax.value_and_grad(objective)(state.actor)
+        params, opt_state = base.descend(actor_optimizer, state.actor, state.actor_opt_state, grads)
+        state = state._replace(
+            actor=params,
+            actor_opt_state=opt_state,
+            target_actor=optax.incremental_update(params, state.target_actor, tau),
+            target_critic=optax.incremental_update(state.critic, state.target_critic, tau),
+        )
+        return state, -minus_q
+
+    def update(before: DDPGState, batch: Transition, key: Array) -> tuple[DDPGState, Metrics]:
+        critic_key, actor_key = jax.random.split(key)
+        state, metrics = move_critics(before, batch, critic_key)
+        if actor_period == 1:
+            state, mean_q = move_actor(state, before.critic, batch.obs, actor_key)
+            return state, metrics | {"mean_q": mean_q}
+        due, phase = jnp.divmod(state.actor_phase + 1, actor_period)
+        state = jax.lax.fori_loop(
+            0, due, lambda _, s: move_actor(s, s.critic, batch.obs, actor_key)[0], state
+        )
+        return state._replace(actor_phase=phase), metrics
+
+    return Agent(init, act, update, policy, state_axes=DDPGState(0, 0, 0, 0, 0, 0, None))
+
+
+td3 = partial(ddpg, twin_critics=True, actor_period=2, smoothing=0.2, tau=0.005)
+"""`ddpg` with the settings of Fujimoto, van Hoof and Meger (2018)."""

@@ -32,6 +32,14 @@ class Criterion(NamedTuple):
     def target_noise(self, level: ArrayLike) -> Array:
         return jnp.where(self.values_noise, jnp.asarray(level), 0.0)
 
+    def is_off_policy(self, action: Action, greedy: Array) -> Array:
+        """Whether a discrete step left the policy being valued, so that returns stop before it.
+
+        The noise is part of a conscious criterion's policy, and no part of the baseline's.
+        """
+        conscious = jnp.logical_or(self.labels_chosen, self.values_noise)
+        return jnp.where(conscious, action.chosen, action.executed) != greedy
+
 
 BASELINE = Criterion(labels_chosen=False, values_noise=False)
 EXPECTED = Criterion(labels_chosen=False, values_noise=True)
@@ -48,9 +56,29 @@ class Transition(NamedTuple):
     terminated: Array
     """The task itself ended. A time limit is not a termination."""
     next_obs: Array
+    ended: Array | None = None
+    """For multi-step returns: the episode is over, by a termination or a time limit."""
+    off_policy: Array | None = None
+    """For n-step replay: the returns of earlier steps stop before this one."""
+    n_step_discount: Array | None = None
+    """Set by n-step replay, where `reward` and `next_obs` span several steps."""
+    weight: Array | None = None
+    """Set by prioritised replay: the factor on this step's loss."""
+    slot: Array | None = None
+    """Set by prioritised replay: where the step is stored."""
 
     def discount(self, gamma: ArrayLike) -> Array:
+        if self.n_step_discount is not None:
+            return self.n_step_discount
         return jnp.where(self.terminated, 0.0, gamma)
+
+    def mean(self, losses: Array) -> Array:
+        """Average one loss per step, by the steps' weights if they have any."""
+        return jnp.mean(losses if self.weight is None else self.weight * losses)
+
+    def report(self, loss: Array, mean_q: Array, error: Array) -> Metrics:
+        metrics = {"loss": loss, "mean_q": mean_q}
+        return metrics if self.weight is None else metrics | {"error": jnp.abs(error)}
 
 
 class Network(Protocol):
@@ -72,7 +100,8 @@ class Agent(NamedTuple):
     """`act(state, obs, key, explore=0.0)` chooses, at random with probability `explore`, and
     then perturbs. Send `.executed` to the environment and store the whole `Action`."""
     update: Callable[[Any, Transition, Array], tuple[Any, Metrics]]
-    """`update(state, batch, key)` takes one learning step, and reports `loss` and `mean_q`."""
+    """`update(state, batch, key)` learns from a batch, and reports `loss` and `mean_q`. For a
+    prioritised batch it also reports each step's absolute TD `error`."""
     policy: Callable[..., Array]
     """`policy(state, obs, key=None)` is the learned choice, with no noise. A key breaks ties."""
     state_axes: Any = 0

@@ -79,7 +79,9 @@ def tabular(
     def act(state: TabularState, obs: Array, key: Array, explore: ArrayLike = 0.0) -> Action:
         tie_key, key = jax.random.split(key)
         greedy = exploration.greedy_action(tie_key, state.q[obs])
-        return base.act_discrete(key, obs, greedy, num_actions, explore, alpha, base_policy)
+        action = base.act_discrete(key, obs, greedy, num_actions, explore, alpha, base_policy)
+        # Drawing is most of a step's work, so XLA must not repeat it wherever the action is used.
+        return jax.lax.optimization_barrier(action)
 
     def rate(visits: Array) -> Array:
         assert step_decay is not None
@@ -108,6 +110,7 @@ def tabular(
         if q_alpha is not None:
             assert step.action.perturbed is not None
             sample = step.reward + discount * jnp.max(q_alpha[step.next_obs], axis=-1)
+            sample = jax.lax.optimization_barrier(sample)
             chosen = jax.nn.one_hot(step.action.chosen, num_actions, dtype=bool)
             goal = jnp.where(chosen | step.action.perturbed[:, None], sample[:, None], row)
             moved = q_alpha[step.obs] + row_rate * (goal - q_alpha[step.obs])
@@ -117,7 +120,8 @@ def tabular(
         return TabularState(q.at[step.obs].set(new_row), q_alpha, visits), metrics
 
     def update(state: TabularState, batch: Transition, key: Array) -> tuple[TabularState, Metrics]:
-        state, metrics = jax.lax.scan(learn, state, jax.tree.map(lambda x: x[:, None], batch))
+        steps = jax.tree.map(lambda x: x.reshape(-1, 1), batch)
+        state, metrics = jax.lax.scan(learn, state, steps)
         return state, jax.tree.map(jnp.mean, metrics)
 
     return Agent(init, act, update, policy)

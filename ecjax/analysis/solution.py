@@ -14,11 +14,10 @@ from matplotlib.figure import Figure
 
 from ecjax import mdp
 from ecjax.errors import InputError
-from ecjax.mdp.gridmap import MOVES, GridMap
+from ecjax.mdp.gridmap import CELL_COLOURS, MOVES, GridMap
 
 MAX_LEVELS = 24
 MAX_SIDE_WITH_ARROWS = 40
-CELL_COLOURS = {"#": "#444444", "C": "#D55E00", "G": "#009E73"}
 
 
 class Solution(NamedTuple):

@@ -16,6 +16,31 @@ BY_AGENT: dict[str, dict[str, Any]] = {
         "layer_norm": True,
         "normalize_obs": True,
     },
+    "td3": {
+        "steps": 1_000_000,
+        "rollout": 100,
+        "update_every": 2.0,
+        "batch_size": 64,
+        "replay_size": 1_000_000,
+        "layer_norm": True,
+        "normalize_obs": True,
+        "actor_learning_rate": 1e-3,
+        "weight_penalty": 0.0,
+        "warmup_steps": 10_000,
+        "learning_starts": 1000,
+        "twin_critics": True,
+        "actor_period": 2,
+        "smoothing": 0.2,
+    },
+    "pqn": {
+        "steps": 500_000,
+        "num_envs": 32,
+        "rollout": 16,
+        "batch_size": 64,
+        "layer_norm": True,
+        "max_grad_norm": 10.0,
+        "trace_decay": 0.9,
+    },
     "tabular": {"steps": 500_000, "learning_rate": 0.1},
 }
 
@@ -49,6 +74,27 @@ BY_AGENT_AND_FAMILY: dict[tuple[str, str], dict[str, Any]] = {
         "replay_size": 100_000,
     },
     ("ddpg", "image"): {"replay_size": 100_000, "normalize_obs": False},
+    ("td3", "vector"): {"steps": 50_000, "warmup_steps": 1000, "replay_size": 100_000},
+    ("td3", "image"): {"replay_size": 100_000, "normalize_obs": False},
+    ("pqn", "image"): {
+        "steps": 5_000_000,
+        "hidden": (128,),
+        "batch_size": 128,
+        "trace_decay": 0.65,
+    },
+    # The settings of Gallici et al., but for the length and the optimiser.
+    ("pqn", "atari"): {
+        "steps": 10_000_000,
+        "num_envs": 128,
+        "rollout": 32,
+        "batch_size": 128,
+        "hidden": (512,),
+        "learning_rate": 2.5e-4,
+        "trace_decay": 0.65,
+        "test_alpha": 0.001,
+        "train_episodes": 100,
+        "test_episodes": 5,
+    },
 }
 
 
@@ -57,7 +103,7 @@ def fill(
 ) -> dict[str, Any]:
     """All of a run's sweepable settings. `given` must name the agent."""
     agent = given["agent"]
-    values = {name: s.default for name, s in SETTINGS.items() if s.sweepable}
+    values = {name: s.default for name, s in SETTINGS.items() if s.sweepable and not s.add_on}
     values |= BY_AGENT[agent] | BY_AGENT_AND_FAMILY.get((agent, family), {})
     values |= {"time_limit": time_limit, "conv": _convolutions(image_side)} | given
 
@@ -69,6 +115,8 @@ def fill(
     derived = {"log_every": log_every, "test_every": -(-between_tests // log_every) * log_every}
     if agent == "ddqn":
         derived["explore_steps"] = min(steps // 5, 1_000_000)
+    if agent == "pqn":
+        derived["explore_steps"] = min(steps // 10, 2 * 10**9)
     return values | derived | given
 
 

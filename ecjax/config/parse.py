@@ -15,6 +15,7 @@ from ecjax.errors import InputError, read_user_text, suggest
 MAX_FILE_BYTES = 10_000_000
 OBJECT_PREFIX = "python/"
 TAKES_OBJECTS = ("env", "network", "actor_network", "critic_network")
+TAKES_FUNCTIONS = ("alpha", "sigma", "base_policy")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def from_text(text: str, origin: str) -> Config:
 def from_table(table: Mapping[str, Any]) -> Config:
     objects: dict[str, Any] = {}
     axes = {
-        name: _values(name, _name_objects(raw, objects) if name in TAKES_OBJECTS else raw)
+        name: _values(name, _name_objects(name, raw, objects))
         for name, raw in table.items()
         if name != "case" and not (raw is None and name in SETTINGS)
     }
@@ -179,13 +180,17 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
-def _name_objects(raw: Any, objects: dict[str, Any]) -> Any:
+def _name_objects(setting: str, raw: Any, objects: dict[str, Any]) -> Any:
     """Replace Python objects by names that a file can hold."""
+    if setting not in TAKES_OBJECTS + TAKES_FUNCTIONS:
+        return raw
     # gymnax.make gives a pair: the environment and its parameters.
     is_pair = isinstance(raw, tuple) and len(raw) == 2 and hasattr(raw[1], "max_steps_in_episode")
     if isinstance(raw, list | tuple) and not is_pair:
-        return [_name_objects(item, objects) for item in raw]
-    if isinstance(raw, str | int | float | dict):
+        return [_name_objects(setting, item, objects) for item in raw]
+    if isinstance(raw, str | int | float | dict) or (
+        setting in TAKES_FUNCTIONS and not callable(raw)
+    ):
         return raw
     named = raw[0] if is_pair else raw
     name = OBJECT_PREFIX + getattr(named, "__name__", type(named).__name__)

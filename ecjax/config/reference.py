@@ -13,8 +13,9 @@ INTRODUCTION = """\
 keyword of `ecjax.train`. "Steps" are environment steps of one run, summed over its environments.
 
 Defaults follow the agent and the task's family: *vector*, *image* (MinAtar and other pictures),
-*body* (MuJoCo and Brax), *atari* or *grid*. For ddqn, `explore_steps` is a fifth of the run, at
-most 1,000,000. `conv` is `[[16, 3, 1]]` for images up to 16 pixels on their shorter side,
+*body* (MuJoCo and Brax), *atari* or *grid*. `explore_steps` is a fifth of the run for ddqn, at
+most 1,000,000, and a tenth for pqn.
+`conv` is `[[16, 3, 1]]` for images up to 16 pixels on their shorter side,
 `[[16, 4, 2], [32, 3, 2]]` up to 35, and the paper's three layers from 36.
 """
 
@@ -30,8 +31,7 @@ def markdown() -> str:
 
 
 def _row(setting: Setting) -> str:
-    scope = ", ".join(" or ".join(values) for values in setting.only.values())
-    meaning = setting.text + (f" Only for {scope}." if scope else "")
+    meaning = setting.text + (f" Only for {setting.scope}." if setting.scope else "")
     special: dict[str, dict[str, Any]] = defaults.BY_AGENT | {
         f"{agent} on {family}": values
         for (agent, family), values in defaults.BY_AGENT_AND_FAMILY.items()

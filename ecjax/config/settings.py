@@ -1,12 +1,15 @@
 """Every setting, declared once. Validation, help and the reference page come from here."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 MAX_RUNS = 1_000_000
+# The name of a Python object that was passed in, or of one to import.
+REFERENCE = r"^(python/.+|[\w.]+:[\w.]+)$"
 
 
 def _as_number(value: Any) -> Any:
@@ -47,6 +50,7 @@ def _whole(low: int, high: int) -> Any:
 Count = Annotated[int, _whole(1, MAX_RUNS), _number]
 Episodes = Annotated[int, _whole(0, 4096), _number]
 Envs = Annotated[int, _whole(1, 4096), _number]
+Few = Annotated[int, _whole(1, 64), _number]
 Seed = Annotated[int, _whole(0, 2**31 - MAX_RUNS), _number]
 Period = Annotated[int, _whole(1, 10**7), _number]
 Delay = Annotated[int, _whole(0, 10**7), _number]
@@ -58,30 +62,64 @@ Convolutions = Annotated[
     tuple[tuple[Count, Count, Count], ...],
     Field(description="a list of [features, size, stride], such as [[16, 3, 1]]"),
 ]
+Reference = Annotated[str, Field(pattern=REFERENCE)]
 Probabilities = Annotated[
-    tuple[Share, ...],
-    AfterValidator(_sums_to_one),
-    Field(description="a list of probabilities that sum to 1"),
+    Annotated[tuple[Share, ...], AfterValidator(_sums_to_one)] | Reference,
+    Field(description="a list of probabilities that sum to 1, or package.module:function"),
 ]
-Alpha = Annotated[Share | Literal["map"], Field(description='a number from 0 to 1, or "map"')]
+Alpha = Annotated[
+    Share | Literal["map"] | Reference,
+    Field(description='a number from 0 to 1, "map", or package.module:function'),
+]
 Sigma = Annotated[
-    Size | tuple[Size, ...], Field(description="a finite number, 0 or more, or a vector of them")
+    Size | tuple[Size, ...] | Reference,
+    Field(description="a finite number, 0 or more, a vector of them, or package.module:function"),
 ]
 Shard = Annotated[
     str, AfterValidator(_names_a_part), Field(description="I/N with I from 0 to N − 1, such as 0/4")
 ]
 
-DISCRETE = ("ddqn", "tabular")
-DEEP = ("ddqn", "ddpg")
+DISCRETE = ("ddqn", "pqn", "tabular")
+CONTINUOUS = ("ddpg", "td3")
+Q_NETWORK = ("ddqn", "pqn")
+REPLAYING = ("ddqn", *CONTINUOUS)
+DEEP = (*Q_NETWORK, *CONTINUOUS)
 
 
-def setting(text: str, default: Any = None, *, depth: int = 0, **only: tuple[str, ...]) -> Any:
+class Condition(NamedTuple):
+    text: str
+    holds: Callable[[dict[str, Any]], Any]
+
+
+MULTI_STEP = Condition(
+    "multi-step returns",
+    lambda given: (
+        value_of("trace_decay", given) > 0
+        if given["agent"] == "pqn"
+        else value_of("n_step", given) > 1
+    ),
+)
+PRIORITIZED = Condition("prioritized replay", lambda given: value_of("prioritized", given))
+SMOOTHED = Condition("smoothing", lambda given: value_of("smoothing", given))
+
+
+def setting(
+    text: str,
+    default: Any = None,
+    *,
+    depth: int = 0,
+    add_on: bool = False,
+    needs: Condition | None = None,
+    **only: tuple[str, ...],
+) -> Any:
     """Declare a setting.
 
     `depth` is how deeply one value nests lists. `only` limits the setting to some values of
-    `agent`, `criterion` or `family`. `ecjax.config.defaults` overrides `default` by task.
+    `agent`, `criterion` or `family`, and `needs` to runs with some feature. An `add_on` is off by
+    default, and then not recorded. `ecjax.config.defaults` overrides `default` by task.
     """
-    return dataclasses.field(default=default, metadata={"text": text, "depth": depth, "only": only})
+    details = {"text": text, "depth": depth, "add_on": add_on, "needs": needs, "only": only}
+    return dataclasses.field(default=default, metadata=details)
 
 
 @dataclass(frozen=True)
@@ -89,7 +127,9 @@ class Task:
     """What is learned. Runs that differ here get programs of their own."""
 
     env: Name = setting("Environment id; `ecjax envs` lists them.")
-    agent: Literal["ddqn", "ddpg", "tabular"] = setting("By default, ddqn or ddpg by action space.")
+    agent: Literal["ddqn", "pqn", "ddpg", "td3", "tabular"] = setting(
+        "By default, ddqn or ddpg by action space."
+    )
     time_limit: Period = setting("Steps after which an episode is cut; the task's own by default.")
     backend: Literal["mjx", "generalized", "positional", "spring"] = setting(
         "Brax's physics back end.", library=("brax",)
@@ -110,20 +150,46 @@ class Numbers:
     sigma: Sigma = setting(
         "Deviation of the noise, for actions in [−1, 1]. One vector is written [[0.1, 0.2]].",
         0.2,
-        agent=("ddpg",),
+        agent=CONTINUOUS,
     )
     base_policy: Probabilities = setting("π0; uniform by default.", depth=1, agent=DISCRETE)
     test_alpha: Share = setting("The noise in testing.", 0.0, agent=DISCRETE)
-    test_sigma: Size = setting("The noise in testing.", 0.0, agent=("ddpg",))
+    test_sigma: Size = setting("The noise in testing.", 0.0, agent=CONTINUOUS)
     gamma: Share = setting("The discount.", 0.99)
     learning_rate: Rate = setting("Adam's rate for the Q network or critic; a table's step.", 1e-3)
-    actor_learning_rate: Rate = setting("Adam's rate for the actor.", 1e-4, agent=("ddpg",))
+    actor_learning_rate: Rate = setting("Adam's rate for the actor.", 1e-4, agent=CONTINUOUS)
     adam_eps: Rate = setting("Adam's ε.", 1e-8, agent=DEEP)
     max_grad_norm: Size = setting("Limit on each gradient tensor's norm; 0: none.", 0.0, agent=DEEP)
-    tau: Share = setting("Share by which the targets follow per update.", 0.01, agent=("ddpg",))
-    weight_penalty: Size = setting("Weight of Σw²/2 in the critic's loss.", 0.01, agent=("ddpg",))
+    tau: Share = setting("Share by which the targets follow per update.", 0.01, agent=CONTINUOUS)
+    weight_penalty: Size = setting("Weight of Σw²/2 in the critic's loss.", 0.01, agent=CONTINUOUS)
     step_decay: Share = setting(
         "An entry's n-th step is learning_rate / n^step_decay.", 0.0, agent=("tabular",)
+    )
+    smoothing: Size = setting(
+        "Deviation of the regularising noise on the target's action.",
+        0.0,
+        add_on=True,
+        agent=CONTINUOUS,
+    )
+    smoothing_clip: Size = setting("The limit on it.", 0.5, needs=SMOOTHED, agent=CONTINUOUS)
+    trace_decay: Share = setting("λ of Q(λ).", 0.65, agent=("pqn",))
+    cut_returns: Switch = setting(
+        "Stop returns where a step leaves the policy being valued; false is the published form.",
+        True,
+        needs=MULTI_STEP,
+        agent=Q_NETWORK,
+    )
+    priority_exponent: Share = setting(
+        "Steps are drawn in proportion to this power of their error.",
+        0.6,
+        needs=PRIORITIZED,
+        agent=REPLAYING,
+    )
+    importance_exponent: Share = setting(
+        "How fully the loss corrects for that. Below 1, rare outcomes count too much.",
+        1.0,
+        needs=PRIORITIZED,
+        agent=REPLAYING,
     )
     warmup_steps: Span = setting("Steps during which every choice is random.", 0)
     explore_steps: Span = setting("Steps over which the chance of a random choice falls from 1.", 0)
@@ -131,7 +197,7 @@ class Numbers:
     surrogate_label: Literal["chosen", "greedy"] = setting(
         "The label of a random choice: the choice itself, or the authors' greedy action.",
         "chosen",
-        agent=("ddqn",),
+        agent=Q_NETWORK,
         criterion=("surrogate",),
     )
 
@@ -142,21 +208,37 @@ class Shapes:
 
     num_envs: Envs = setting("Environments per run.", 1)
     rollout: Count = setting("Steps that each environment takes between bouts of learning.", 1)
-    update_every: Ratio = setting("Environment steps per update.", 4.0, agent=DEEP)
-    learning_starts: Delay = setting("Steps before updates begin.", 0, agent=DEEP)
+    update_every: Ratio = setting("Environment steps per update.", 4.0, agent=REPLAYING)
+    learning_starts: Delay = setting("Steps before updates begin.", 0, agent=REPLAYING)
     target_every: Period = setting("Environment steps per target copy.", 500, agent=("ddqn",))
     batch_size: Count = setting("Transitions per update.", 32, agent=DEEP)
-    replay_size: Slots = setting("Replay slots per run.", 50_000, agent=DEEP)
+    replay_size: Slots = setting("Replay slots per run.", 50_000, agent=REPLAYING)
+    n_step: Few = setting("Rewards summed before the bootstrap.", 1, add_on=True, agent=REPLAYING)
+    prioritized: Switch = setting(
+        "Draw steps by their TD error.", False, add_on=True, agent=REPLAYING
+    )
+    epochs: Few = setting("Passes over each rollout.", 2, agent=("pqn",))
+    dueling: Switch = setting("Value and advantage heads.", False, add_on=True, agent=Q_NETWORK)
+    twin_critics: Switch = setting(
+        "Two critics, of which the target takes the lower.", False, add_on=True, agent=CONTINUOUS
+    )
+    actor_period: Few = setting(
+        "Critic updates per update of the actor and the targets.", 1, add_on=True, agent=CONTINUOUS
+    )
     hidden: Widths = setting("Widths of the dense layers.", (64, 64), depth=1, agent=DEEP)
     conv: Convolutions = setting("Convolutions before them.", (), depth=2, agent=DEEP)
-    layer_norm: Switch = setting("Layer norm before each dense layer's ReLU.", False, agent=DEEP)
+    layer_norm: Switch = setting(
+        "Layer norm before each dense layer's ReLU; for pqn, each convolution's too.",
+        False,
+        agent=DEEP,
+    )
     normalize_obs: Switch = setting("Standardise by running moments.", False, agent=DEEP)
-    network: Name = setting("Your Q network, as `package.module:factory`.", agent=("ddqn",))
-    actor_network: Name = setting("Your actor, likewise.", agent=("ddpg",))
-    critic_network: Name = setting("Your critic, likewise.", agent=("ddpg",))
-    loss: Literal["squared", "huber"] = setting("Loss on TD errors.", "squared", agent=("ddqn",))
+    network: Name = setting("Your Q network, as `package.module:factory`.", agent=Q_NETWORK)
+    actor_network: Name = setting("Your actor, likewise.", agent=CONTINUOUS)
+    critic_network: Name = setting("Your critic, likewise.", agent=CONTINUOUS)
+    loss: Literal["squared", "huber"] = setting("Loss on TD errors.", "squared", agent=Q_NETWORK)
     noise_samples: Count = setting(
-        "Draws per average over the noise.", 10, agent=("ddpg",), criterion=("expected",)
+        "Draws per average over the noise.", 10, agent=CONTINUOUS, criterion=("expected",)
     )
     surrogate_form: Literal["two-table", "naive"] = setting(
         "The paper's Algorithm 2, or plain Q-learning on the chosen action.",
@@ -208,6 +290,7 @@ class Machine:
         "Time between checkpoints. By default 600, or longer if saving would cost over 3%."
     )
     memory_gb: Rate = setting("Memory per device; by default what this machine has free.")
+    tensorboard: Switch = setting("Write live curves to the folder's tensorboard/.", False)
 
 
 @dataclass(frozen=True)
@@ -218,11 +301,24 @@ class Setting:
     default: Any
     text: str
     depth: int
+    add_on: bool
+    needs: Condition | None
     only: dict[str, tuple[str, ...]]
 
     @property
     def sweepable(self) -> bool:
         return self.section not in (Seeds, Layout, Machine)
+
+    @property
+    def scope(self) -> str:
+        """The runs that it applies to, in words. Empty for all."""
+        kinds = " and ".join(f"{k} {' or '.join(v)}" for k, v in self.only.items())
+        return kinds + (f" with {self.needs.text}" if self.needs else "")
+
+    def applies(self, context: dict[str, Any]) -> bool:
+        """`context` holds a run's settings, and its task's `family` and `library`."""
+        fits = all(context[aspect] in allowed for aspect, allowed in self.only.items())
+        return fits and (self.needs is None or bool(self.needs.holds(context)))
 
 
 SECTIONS = (Task, Numbers, Shapes, Schedule, Seeds, Layout, Machine)
@@ -232,6 +328,10 @@ SETTINGS = {
     for hints in [get_type_hints(section, include_extras=True)]
     for field in dataclasses.fields(section)
 }
+
+
+def value_of(name: str, settings: dict[str, Any]) -> Any:
+    return settings.get(name, SETTINGS[name].default)
 
 
 def section_of(section: type, values: dict[str, Any]) -> Any:

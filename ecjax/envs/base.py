@@ -1,8 +1,9 @@
 """The contract between the loop and every environment."""
 
 import abc
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +77,7 @@ class Env(abc.ABC):
     """The library, its version and the protocol, to be saved with the results."""
     is_users_code = False
     """Whether the task may be edited while keeping its name."""
+    can_render = False
     alpha_map: np.ndarray | None = None
     """A noise level per state, if the task comes with one."""
     exact_gap: Callable[[np.ndarray], np.ndarray] | None = None
@@ -84,6 +86,9 @@ class Env(abc.ABC):
 
 class JaxEnv(Env):
     """Pure functions over a batch of environments, which compile together with the learner."""
+
+    takes_any_key = False
+    """Whether `step` is known to work with generators other than JAX's default one."""
 
     @abc.abstractmethod
     def reset(self, keys: Array) -> tuple[Any, Array]:
@@ -94,6 +99,10 @@ class JaxEnv(Env):
         self, state: Any, actions: Array, keys: Array, restart: bool = True
     ) -> tuple[Any, TimeStep]:
         """Step them all. Without `restart`, what follows the end of an episode is undefined."""
+
+    def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
+        """If `can_render`: RGB bytes for each state and observation of one environment."""
+        raise NotImplementedError
 
 
 class Pool(abc.ABC):
@@ -111,13 +120,29 @@ class Pool(abc.ABC):
         """Finish the step, with one row per environment that was sent."""
 
     @abc.abstractmethod
+    def picture(self) -> np.ndarray:
+        """RGB bytes of the first environment, if the pool was opened to render."""
+
+    @abc.abstractmethod
     def close(self) -> None: ...
 
 
 class HostEnv(Env):
     @abc.abstractmethod
-    def open(self, seeds: list[int], threads: int) -> Pool:
+    def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
         """A pool with one environment per seed. Seeds are signed 32-bit numbers."""
+
+
+@contextlib.contextmanager
+def rendering() -> Iterator[None]:
+    """Renderers fail in ways of their own when a display or a library is missing."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"the task cannot render here: {error}; install what it needs (without a display, "
+            "MuJoCo needs EGL and MUJOCO_GL=egl), or leave --video out"
+        ) from error
 
 
 def make_spec(name: str, obs: Any, actions: Any, time_limit: int, family: str = "") -> Spec:

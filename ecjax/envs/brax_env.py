@@ -3,16 +3,17 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ecjax.envs.base import JaxEnv, TimeStep, make_spec
+from ecjax.envs.base import JaxEnv, TimeStep, make_spec, rendering
 from ecjax.errors import InputError
 
 TIME_LIMIT = 1000
@@ -101,6 +102,7 @@ class BraxEnv(JaxEnv):
             family="body" if obs.ndim == 1 else "",
         )
         self.details = {"library": "brax-style"}
+        self.can_render = hasattr(env, "render")
         self.is_users_code = not type(env).__module__.startswith("brax.")
 
     def reset(self, keys: Array) -> tuple[BraxState, Array]:
@@ -128,6 +130,10 @@ class BraxEnv(JaxEnv):
             state = self._restart(state, ended)
         obs, final_obs = (s.obs.astype(self.spec.obs_dtype) for s in (state.sim, sim))
         return state, TimeStep(obs, final_obs, reward, terminated, ended, reward, valid)
+
+    def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
+        with rendering():
+            return iter(self._env.render([state.sim.pipeline_state for state, _ in episode]))
 
     def _restart(self, state: BraxState, ended: Array) -> BraxState:
         # A reset costs about as much as a step. Spare starts are drawn for all at once, and only

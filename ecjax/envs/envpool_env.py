@@ -7,7 +7,7 @@ import envpool
 import numpy as np
 from envpool.registration import registry
 
-from ecjax.envs.base import HostEnv, Pool, TimeStep, make_spec
+from ecjax.envs.base import HostEnv, Pool, TimeStep, make_spec, rendering
 
 FAMILIES = {
     "envpool.atari": "atari",
@@ -41,6 +41,8 @@ def make(
 
 
 class EnvpoolEnv(HostEnv):
+    can_render = True
+
     def __init__(self, name: str, time_limit: int | None, sticky_actions: float) -> None:
         family = FAMILIES[registry.specs[name][0]]
         self._name = name
@@ -54,9 +56,10 @@ class EnvpoolEnv(HostEnv):
         self.spec = make_spec(name, *self.spaces, task.config.max_episode_steps, family)
         self.details = {"library": "envpool", "version": envpool.__version__, **self._options}
 
-    def open(self, seeds: list[int], threads: int) -> Pool:
+    def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
+        options = self._options | ({"render_mode": "rgb_array"} if render else {})
         pool = envpool.make_gymnasium(
-            self._name, num_envs=len(seeds), seed=seeds, num_threads=threads, **self._options
+            self._name, num_envs=len(seeds), seed=seeds, num_threads=threads, **options
         )
         with warnings.catch_warnings(action="ignore"):
             pool.observation_space  # noqa: B018 (the first use warns, as above)
@@ -92,6 +95,10 @@ class EnvpoolPool(Pool):
                 restarted = np.all(obs[done] == obs[done][:, :1], axis=(1, 2, 3))
                 ended[done] |= restarted & (after["lives"] > info["lives"][done])
         return TimeStep(obs, final_obs, reward, terminated, ended, score)
+
+    def picture(self) -> np.ndarray:
+        with rendering():
+            return self._pool.render()[0]
 
     def close(self) -> None:
         self._pool.close()

@@ -1,6 +1,7 @@
 """Grid worlds, whose exact model also scores the policies that are learned on them."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -31,10 +32,13 @@ def make(
 
 
 class GridEnv(JaxEnv):
+    can_render = True
+
     def __init__(self, grid: GridMap, gamma: float, time_limit: int) -> None:
-        self._model, self._start = grid.mdp(gamma), grid.start
+        self._grid, self._model, self._start = grid, grid.mdp(gamma), grid.start
         reached, rewards, ends = grid.moves(gamma)
-        self._moves = reached.ravel(), rewards.astype(np.float32).ravel(), ends.ravel()
+        # One table, so that a step is one lookup. Float32 holds the cell numbers exactly.
+        self._moves = np.stack([reached, rewards, ends], axis=-1).reshape(-1, 3).astype(np.float32)
         self.spec = Spec("grid", time_limit, (), "int32", len(reached), len(gridmap.MOVES))
         self.details = {"library": "ecjax grid", "map": grid.text}
         self.alpha_map = grid.alpha
@@ -49,13 +53,24 @@ class GridEnv(JaxEnv):
     ) -> tuple[Any, TimeStep]:
         cell, time = state
         move = cell * len(gridmap.MOVES) + actions
-        reached, reward, terminated = (
-            jnp.asarray(table).at[move].get(mode="promise_in_bounds") for table in self._moves
-        )
+        found = jnp.asarray(self._moves).at[move].get(mode="promise_in_bounds")
+        reached, reward, terminated = found[:, 0].astype(jnp.int32), found[:, 1], found[:, 2] != 0
         ended = terminated | (time + 1 >= self.spec.time_limit)
         cell = jnp.where(ended, self._start, reached)
         state = cell, jnp.where(ended, 0, time + 1)
         return state, TimeStep(cell, reached, reward, terminated, ended, reward)
+
+    def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
+        from PIL.ImageColor import getrgb
+
+        ground = np.full((*self._grid.cells.shape, 3), 255, np.uint8)
+        for symbol, colour in gridmap.CELL_COLOURS.items():
+            ground[self._grid.cells == symbol] = getrgb(colour)
+        places = np.argwhere(self._grid.free)
+        for _, cell in episode:
+            picture = ground.copy()
+            picture[tuple(places[cell])] = getrgb("#0072B2")
+            yield picture
 
     def _exact_gap(self, policies: np.ndarray) -> np.ndarray:
         # On the CPU, since a TPU has no float64.

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ecjax.envs.base import HostEnv, Pool, Spec, TimeStep, make_spec
+from ecjax.envs.base import HostEnv, Pool, Spec, TimeStep, make_spec, rendering
 from ecjax.errors import InputError
 
 
@@ -36,11 +36,13 @@ class GymnasiumEnv(HostEnv):
                 )
             layer = layer.env
         self.details = {"library": "gymnasium", "version": gymnasium.__version__}
+        self.can_render = "rgb_array" in env.metadata.get("render_modes", ())
         self.is_users_code = not type(layer).__module__.startswith("gymnasium.")
 
-    def open(self, seeds: list[int], threads: int) -> Pool:
+    def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
+        options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
         vector = gymnasium.vector.SyncVectorEnv(
-            [lambda: gymnasium.make(self._name, self.spec.time_limit)] * len(seeds),
+            [lambda: gymnasium.make(self._name, self.spec.time_limit, **options)] * len(seeds),
             autoreset_mode=gymnasium.vector.AutoresetMode.DISABLED,
         )
         return GymnasiumPool(vector, [seed % 2**32 for seed in seeds], self.spec)
@@ -73,6 +75,10 @@ class GymnasiumPool(Pool):
         return TimeStep(
             *(x[self._rows] for x in (obs, final_obs, reward, terminated, ended, reward))
         )
+
+    def picture(self) -> np.ndarray:
+        with rendering():
+            return self._vector.render()[0]
 
     def close(self) -> None:
         self._vector.close()

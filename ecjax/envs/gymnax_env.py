@@ -1,14 +1,16 @@
 """gymnax tasks, and any object with their interface."""
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ecjax.envs.base import JaxEnv, TimeStep, make_spec
+from ecjax.envs.base import JaxEnv, TimeStep, make_spec, rendering
 from ecjax.errors import InputError
 
 
@@ -24,6 +26,7 @@ def make(name: str, time_limit: int | None = None, **_: Any) -> "GymnaxEnv":
     task, params = gymnax.make(name)
     env = GymnaxEnv(f"gymnax/{name}", task, params, time_limit)
     env.details = {"library": "gymnax", "version": version("gymnax")}
+    env.takes_any_key = True
     if name.endswith("-MinAtar"):
         # The cells are 0 or 1, so replay needs only a quarter of the memory.
         env.spec = dataclasses.replace(env.spec, obs_dtype="bool")
@@ -41,6 +44,7 @@ class GymnaxEnv(JaxEnv):
         spaces = env.observation_space(params), env.action_space(params)
         self.spec = make_spec(name, *spaces, params.max_steps_in_episode)
         self.details = {"library": "gymnax-style"}
+        self.can_render = self.spec.family == "image" or hasattr(env, "render")
         self.is_users_code = not type(env).__module__.startswith("gymnax.")
 
         def first_step(key: Array) -> Any:
@@ -79,3 +83,20 @@ class GymnaxEnv(JaxEnv):
             ended=terminated | truncated.astype(bool),
             score=reward,
         )
+
+    def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
+        from matplotlib import colormaps, pyplot
+
+        for state, obs in episode:
+            if hasattr(self._env, "render"):
+                with rendering():
+                    figure, _ = self._env.render(jax.tree.map(jnp.asarray, state), self._params)
+                figure.canvas.draw()
+                yield np.array(figure.canvas.buffer_rgba())[..., :3]
+                pyplot.close(figure)
+            elif obs.dtype == np.uint8 and obs.shape[-1] == 3:
+                yield obs
+            else:
+                # Each channel is one kind of object, as in MinAtar.
+                colours = colormaps["tab10"](obs.argmax(axis=-1) % 10, bytes=True)[..., :3]
+                yield colours * obs.any(axis=-1, keepdims=True)

@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 10_000_000
 SYMBOLS = ".#SCGg"
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 """Up, right, down, left."""
+CELL_COLOURS = {"#": "#444444", "C": "#D55E00", "G": "#009E73"}
 BUILT_IN = ("cliff", "t-cliff")
 OPTIONS = {"step_reward": 0.0, "cliff_reward": -1.0, "goal_reward": 1.0, "cliff": "ends"}
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ecjax.replay.base import Replay, ReplayState, Written
 from ecjax.replay.packing import Packer
-from ecjax.replay.uniform import Replay, ReplayState, random_below
+from ecjax.replay.uniform import random_below
 
 # A draw that hits no usable slot is replaced by the next of this many.
 CANDIDATES = 16
@@ -44,7 +45,7 @@ def frame_replay(example: Any, capacity: int, num_envs: int) -> Replay:
         latest = Latest(jnp.zeros((num_envs, *example.obs.shape), example.obs.dtype), zeros)
         return ReplayState((frames, marks, *packer.zeros(length, num_envs)), zeros, zeros, latest)
 
-    def add_step(state: ReplayState, rows: Any) -> tuple[ReplayState, None]:
+    def add_step(state: ReplayState, rows: Any) -> tuple[ReplayState, Written]:
         frames, marks, *fields = state.columns
         extra = (state.size == 0) | _differ(rows.obs, state.latest.stack)
         fresh = (state.size == 0) | _differ(rows.obs[:, :-1], state.latest.stack[:, 1:])
@@ -62,14 +63,19 @@ def frame_replay(example: Any, capacity: int, num_envs: int) -> Replay:
             *(old.at[slot, envs].set(new) for old, new in zip(fields, new_fields, strict=True)),
         )
         size = jnp.minimum(state.size + 1 + extra, length)
-        return ReplayState(columns, (slot + 1) % length, size, Latest(rows.next_obs, depth)), None
+        position, latest = (slot + 1) % length, Latest(rows.next_obs, depth)
+        # The oldest transitions reach back to frames that are now overwritten.
+        oldest = (position[None] + jnp.arange(stack)[:, None]) % length
+        written = Written(slot * num_envs + envs, oldest * num_envs + envs[None])
+        return state._replace(columns=columns, position=position, size=size, latest=latest), written
 
-    def add(state: ReplayState, rows: Any, keep: None = None) -> ReplayState:
+    def write(state: ReplayState, rows: Any, keep: None) -> tuple[ReplayState, Written]:
         steps = jax.tree.map(lambda x: x.reshape(-1, num_envs, *x.shape[1:]), rows)
-        return jax.lax.scan(add_step, state, steps)[0]
+        state, written = jax.lax.scan(add_step, state, steps)
+        return state, jax.tree.map(jnp.ravel, written)
 
-    def sample(state: ReplayState, key: Array, batch_size: int) -> Any:
-        frames, marks, *fields = state.columns
+    def draw(state: ReplayState, key: Array, batch_size: int) -> Array:
+        marks = state.columns[1]
         drawn = random_below(key, (batch_size, CANDIDATES), jnp.max(state.size) * num_envs)
         back, env = jnp.divmod(drawn, num_envs)
         # The newest slot is always usable, so it backs the other candidates up.
@@ -78,18 +84,22 @@ def frame_replay(example: Any, capacity: int, num_envs: int) -> Replay:
         reach = 1 + marks[(slot - 1) % length, env] % stack
         usable = (marks[slot, env] >= stack) & (back + reach < state.size[env])
         first = jnp.arange(batch_size), jnp.argmax(usable, axis=1)
-        slot, env = slot[first], env[first]
+        return slot[first] * num_envs + env[first]
+
+    def read(state: ReplayState, slots: Array) -> Any:
+        frames, marks, *fields = state.columns
+        slot, env = jnp.divmod(slots, num_envs)
 
         def stack_at(newest: Array) -> Array:
             depth = marks[newest % length, env] % stack
             ago = jnp.minimum(jnp.arange(stack - 1, -1, -1)[None], depth[:, None])
             picked = frames.at[(newest[:, None] - ago) % length, env[:, None]]
-            return picked.get(mode="promise_in_bounds").reshape(batch_size, stack, *frame_shape)
+            return picked.get(mode="promise_in_bounds").reshape(len(slots), stack, *frame_shape)
 
         rows = packer.unpack(*(field[slot, env] for field in fields))
         return rows._replace(obs=stack_at(slot - 1), next_obs=stack_at(slot))
 
-    return Replay(init, add, sample)
+    return Replay(length * num_envs, init, write, draw, read)
 
 
 def _differ(a: Array, b: Array) -> Array:

@@ -1,30 +1,13 @@
 """A uniform replay buffer for any tree of arrays."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ecjax.replay.base import Replay, ReplayState, Written
 from ecjax.replay.packing import Packer
-
-
-class ReplayState(NamedTuple):
-    columns: tuple[Array, ...]
-    """The bulk of the data. Slots run along the first axis, and fill from zero."""
-    position: Array
-    size: Array
-    latest: Any = None
-    """What a buffer remembers of its newest rows."""
-
-
-class Replay(NamedTuple):
-    """`init()`, `add(state, rows)` and `sample(state, key, batch_size)`."""
-
-    init: Callable[[], ReplayState]
-    add: Callable[..., ReplayState]
-    sample: Callable[[ReplayState, Array, int], Any]
 
 
 def uniform_replay(example: Any, capacity: int) -> Replay:
@@ -38,7 +21,7 @@ def uniform_replay(example: Any, capacity: int) -> Replay:
     def init() -> ReplayState:
         return ReplayState(packer.zeros(capacity), jnp.int32(0), jnp.int32(0))
 
-    def add(state: ReplayState, rows: Any, keep: Array | None = None) -> ReplayState:
+    def write(state: ReplayState, rows: Any, keep: Array | None) -> tuple[ReplayState, Written]:
         new = packer.pack(rows)
         if len(new[0]) > capacity:
             raise ValueError(f"cannot add {len(new[0])} rows at once to a buffer of {capacity}")
@@ -48,13 +31,16 @@ def uniform_replay(example: Any, capacity: int) -> Replay:
             for column, part in zip(state.columns, new, strict=True)
         )
         size = jnp.minimum(state.size + added, capacity)
-        return ReplayState(columns, (state.position + added) % capacity, size)
+        position = (state.position + added) % capacity
+        return state._replace(columns=columns, position=position, size=size), Written(slots)
 
-    def sample(state: ReplayState, key: Array, batch_size: int) -> Any:
-        slots = random_below(key, (batch_size,), state.size)
+    def draw(state: ReplayState, key: Array, count: int) -> Array:
+        return random_below(key, (count,), state.size)
+
+    def read(state: ReplayState, slots: Array) -> Any:
         return packer.unpack(*(c.at[slots].get(mode="promise_in_bounds") for c in state.columns))
 
-    return Replay(init, add, sample)
+    return Replay(capacity, init, write, draw, read)
 
 
 def ring_slots(position: Array, count: int, keep: Array | None, capacity: int) -> tuple[Array, Any]:

@@ -46,6 +46,9 @@ class Folder:
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.csv"
         self.curves = self.path / "curves.png"
+        self.report = self.path / "report.html"
+        self.report_files = self.path / "report"
+        self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
 
     @property
@@ -58,7 +61,7 @@ class Folder:
             raise InputError(f"{self.name} is a file; give a folder")
         if self.manifest.exists():
             return True
-        for own in (self.config, self.metrics, self.curves, self.checkpoints):
+        for own in (self.config, self.metrics, self.curves, self.report, self.checkpoints):
             if own.exists():
                 raise InputError(
                     f"{self.name} holds {own.name} but no sweep.json, so ecjax will not write "
@@ -97,6 +100,13 @@ class Folder:
             return None
         text = self.config.read_bytes().decode("utf-8-sig", errors="replace")
         return parse.from_text(text, str(self.config))
+
+
+def write_files(path: epath.Path, files: dict[str, bytes]) -> None:
+    with reporting_failure(path):
+        path.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_whole(path / name, content)
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:

@@ -12,28 +12,40 @@ from ecjax.store.folder import Folder, Manifest, write_whole
 
 MEASURES = ("train_return", "test_return", "gap_mixture", "gap_greedy", "loss", "mean_q")
 COUNTS = ("episodes", "updates", "invalid_steps", "failed_step")
-ROW = np.dtype([(name, np.float64) for name in ("run", "step", *MEASURES, *COUNTS, "seconds")])
+COLUMNS = ("run", "step", *MEASURES, *COUNTS, "seconds")
+ROW = np.dtype([(name, np.float64) for name in COLUMNS])
 """NaN stands for "not measured". Counts stay exact, being far below 2⁵³."""
 
 
-def variant_table(manifest: Manifest) -> pd.DataFrame:
+def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.DataFrame:
     """The swept settings of each variant, with None where one does not apply."""
-    rows = [[_cell(variant.get(axis)) for axis in manifest.axes] for variant in manifest.variants]
-    return pd.DataFrame(rows, columns=manifest.axes, dtype=object)
+    rows = [[_cell(variant.get(axis)) for axis in axes] for variant in variants]
+    return pd.DataFrame(rows, columns=axes, dtype=object)
 
 
-def write(folder: Folder, manifest: Manifest, history: Sequence[np.ndarray]) -> None:
+def with_settings(manifest: Manifest, measured: pd.DataFrame) -> pd.DataFrame:
+    """Put each row's swept settings and seed after its `run`."""
+    variant, offset = np.divmod(measured["run"].to_numpy(int), manifest.config["seeds"])
+    settings = variant_table(manifest.variants, manifest.axes).iloc[variant].reset_index(drop=True)
+    settings["seed"] = manifest.config["seed_start"] + offset
+    return pd.concat([measured[["run"]], settings, measured.drop(columns="run")], axis=1)
+
+
+def table(manifest: Manifest, history: Sequence[np.ndarray]) -> pd.DataFrame:
     rows = np.concatenate([np.empty(0, ROW), *history])
     measured = pd.DataFrame(rows[np.lexsort((rows["step"], rows["run"]))])
     if not any("map" in task["details"] for task in manifest.environments):
         measured = measured.drop(columns=["gap_mixture", "gap_greedy"])
     measured = measured.astype(dict.fromkeys(("run", "step", *COUNTS), "Int64"))
-    variant, offset = np.divmod(measured["run"].to_numpy(int), manifest.config["seeds"])
-    settings = variant_table(manifest).iloc[variant].reset_index(drop=True)
-    settings["seed"] = manifest.config["seed_start"] + offset
-    table = pd.concat([measured[["run"]], settings, measured.drop(columns="run")], axis=1)
-    text = table.round({"seconds": 3}).to_csv(index=False, float_format="%.9g", lineterminator="\n")
-    write_whole(folder.metrics, text.encode())
+    return with_settings(manifest, measured.round({"seconds": 3}))
+
+
+def as_csv(rows: pd.DataFrame) -> bytes:
+    return rows.to_csv(index=False, float_format="%.9g", lineterminator="\n").encode()
+
+
+def write(folder: Folder, manifest: Manifest, history: Sequence[np.ndarray]) -> None:
+    write_whole(folder.metrics, as_csv(table(manifest, history)))
 
 
 def read(folder: Folder) -> pd.DataFrame:

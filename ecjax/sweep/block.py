@@ -1,6 +1,5 @@
 """A block of runs as the host sees it: its state, its place in the schedule and its rows."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -12,12 +11,13 @@ import numpy as np
 
 from ecjax.config.settings import Schedule
 from ecjax.envs import HostEnv, Pool
+from ecjax.errors import InputError
 from ecjax.store.metrics import ROW
-from ecjax.sweep import evaluation, loop, seeding
+from ecjax.sweep import loop, seeding, testing
 from ecjax.sweep.layout import Group, Part
+from ecjax.sweep.numbers import stacked_numbers
 from ecjax.sweep.plan import Plan
 from ecjax.sweep.program import HostStages
-from ecjax.sweep.recipe import traced_numbers
 
 # Short enough to answer a signal at once, long enough to hide the host's work.
 CHUNK_SECONDS = 0.4
@@ -67,12 +67,11 @@ class Block:
         self.state: loop.State | None = None
         self.cycle = 0
         self.rows: list[np.ndarray] = []
+        self._news: list[np.ndarray] = []
 
         padded = runs + runs[-1:] * (part.block_size - len(runs))
         self._seeds = [plan.seed(run) for run in padded]
-        env = group.env
-        each = [traced_numbers(plan.variant(r).settings, env.spec, env.alpha_map) for r in padded]
-        numbers = jax.tree.map(lambda *values: np.stack(values), *each)
+        numbers = stacked_numbers([plan.variant(run) for run in padded])
         self._numbers = jax.device_put(numbers, placement.device)
         self._device_seeds = jax.device_put(np.array(self._seeds, np.int32), placement.device)
         self._testing = group.recipe.shapes.test_episodes > 0
@@ -101,6 +100,12 @@ class Block:
             self._train(due, halted)
         if self.cycle == due and not halted():
             self._measure(halted, clock)
+
+    def take_news(self) -> list[np.ndarray]:
+        """The rows added since the last call."""
+        with self.lock:
+            news, self._news = self._news, []
+        return news
 
     def close(self) -> None:
         if self._pool is not None:
@@ -141,9 +146,10 @@ class Block:
         if self._stages is None:
             if isinstance(self.group.env, HostEnv):
                 count = self.group.recipe.shapes.num_envs
-                self._pool = self._open(lambda s: seeding.training_seeds(s, count, self.cycle))
+                each = [seeding.training_seeds(seed, count, self.cycle) for seed in self._seeds]
+                self._pool = self.group.env.open(np.ravel(each).tolist(), self.placement.threads)
             devices = self.placement.device, self.placement.memory_device
-            self._stages = HostStages(self.program, *devices, self._pool)
+            self._stages = HostStages(self.program, *devices, self._pool, self._numbers)
         deadline = time.perf_counter() + CHUNK_SECONDS
         with self.lock:
             while self.cycle < due and time.perf_counter() < deadline and not halted():
@@ -152,15 +158,13 @@ class Block:
                 self.cycle += 1
             jax.block_until_ready(self.state)
 
-    def _open(self, seeds_of: Callable[[int], list[int]]) -> Pool:
-        seeds = [value for seed in self._seeds for value in seeds_of(seed)]
-        return self.group.env.open(seeds, self.placement.threads)
-
     def _measure(self, halted: Callable[[], bool], clock: Callable[[], float]) -> None:
         assert self.state is not None
         state, device = self.state, self.placement.device
         counts = jax.tree.map(np.array, state.tally)
         totals, steps_per_cycle = counts.totals, self.timetable.steps_per_cycle
+        if totals.bad_noise is not None and totals.bad_noise.any():
+            raise InputError(self.group.recipe.user.noise_complaint)
         row = np.full(self.part.block_size, np.nan, ROW)
         row["step"] = self.cycle * steps_per_cycle
         with np.errstate(invalid="ignore"):
@@ -171,7 +175,11 @@ class Block:
             )
         tested = self._testing and self.timetable.test_is_due(self.cycle)
         if tested:
-            row["test_return"] = self._test(halted).mean(axis=1, dtype=float)
+            subjects = testing.Subjects(self._seeds, state.learner, self._numbers)
+            step, threads = self.cycle * steps_per_cycle, self.placement.threads
+            row["test_return"] = testing.mean_returns(
+                self.group, subjects, step, device, threads, halted
+            )
         if (exact_gap := self.group.env.exact_gap) is not None:
             tables = self.program.policy_tables(device, state.learner, self._numbers)
             row["gap_greedy"], row["gap_mixture"] = exact_gap(np.stack(tables))
@@ -192,27 +200,8 @@ class Block:
         with self.lock:
             if not halted():
                 self.rows.append(row)
+                self._news.append(row)
                 self.state = state._replace(tally=state.tally._replace(totals=zeros))
-
-    def _test(self, halted: Callable[[], bool]) -> np.ndarray:
-        assert self.state is not None
-        program, device, learner = self.program, self.placement.device, self.state.learner
-        step = np.uint32(self.cycle * self.timetable.steps_per_cycle % 2**32)
-        links = program.test_keys(device, self._device_seeds, step)
-        if not isinstance(self.group.env, HostEnv):
-            return np.asarray(program.test(device, links, learner, self._numbers))
-
-        shape = (self.part.block_size, self.group.recipe.shapes.test_episodes)
-
-        def act(obs: np.ndarray) -> np.ndarray:
-            nonlocal links
-            by_run = obs.reshape(*shape, *obs.shape[1:])
-            links, actions = program.test_act(device, links, learner, self._numbers, by_run)
-            return np.asarray(actions).reshape(len(obs), *actions.shape[2:])
-
-        pool = self._open(lambda seed: seeding.testing_seeds(seed, shape[1]))
-        with contextlib.closing(pool):
-            return evaluation.play_on_host(pool, act, halted).reshape(shape)
 
 
 def _carry_on(row: np.ndarray, previous: np.ndarray | None) -> None:

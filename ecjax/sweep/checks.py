@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ecjax.config.settings import SETTINGS
+from ecjax.config.settings import CONTINUOUS, SETTINGS
 from ecjax.envs import Env
 from ecjax.errors import InputError
 
@@ -17,7 +17,7 @@ def does_not_apply(name: str, settings: dict[str, Any]) -> str:
         return f"{name} is for continuous actions, and {env} has discrete ones; use alpha"
     if name in ("alpha", "test_alpha"):
         return f"{name} is for discrete actions, and {env} has continuous ones; use sigma"
-    only = " and ".join(f"{k} {' or '.join(v)}" for k, v in SETTINGS[name].only.items())
+    only = SETTINGS[name].scope
     return f"{name} applies only to {only}, so it would change no run here; leave it out"
 
 
@@ -30,8 +30,8 @@ def check_variant(settings: dict[str, Any], env: Env) -> None:
 
 def _check_agent(settings: dict[str, Any], env: Env) -> None:
     agent, name = settings["agent"], settings["env"]
-    if (agent == "ddpg") != (env.spec.num_actions is None):
-        kind, fix = ("discrete", "ddqn") if agent == "ddpg" else ("continuous", "ddpg")
+    if (agent in CONTINUOUS) != (env.spec.num_actions is None):
+        kind, fix = ("discrete", "ddqn") if agent in CONTINUOUS else ("continuous", "ddpg")
         raise InputError(f"{agent} cannot play {name}, whose actions are {kind}; use agent {fix}")
     if agent == "tabular" and env.spec.num_states is None:
         raise InputError(f"tabular needs numbered states, which {name} lacks; use agent ddqn")
@@ -57,8 +57,10 @@ def _check_network(settings: dict[str, Any], env: Env) -> None:
             problem = "are not images" if side is None else "are too small for these convolutions"
             raise InputError(f"the observations of {settings['env']} {problem}; change conv")
         side = (side - size) // stride + 1
-    if settings["agent"] == "ddpg" and not settings["hidden"]:
+    if settings["agent"] in CONTINUOUS and not settings["hidden"]:
         raise InputError("the critic needs a dense layer; give hidden at least one width")
+    if settings.get("dueling") and "network" in settings:
+        raise InputError("dueling changes only the built-in network; build the heads into yours")
     if settings.get("normalize_obs") and (env.spec.num_states or env.spec.family == "atari"):
         raise InputError(f"normalize_obs is not for {settings['env']}; set it to false")
 
@@ -67,7 +69,13 @@ def _check_sizes(settings: dict[str, Any], env: Env) -> None:
     cycle = settings["num_envs"] * settings["rollout"]
     if cycle > MAX_STEPS_PER_ROLLOUT:
         raise InputError(f"num_envs × rollout is over {MAX_STEPS_PER_ROLLOUT:,}; lower one of them")
-    needed = cycle + (8 * settings["num_envs"] if env.spec.family == "atari" else 0)
+    if settings["agent"] == "pqn" and cycle % settings["batch_size"]:
+        raise InputError(f"batch_size must divide num_envs × rollout, which is {cycle}; change one")
+    needed = cycle
+    if env.spec.family == "atari":
+        # A step can take two slots, and links and priorities must not lap themselves.
+        has_index = settings.get("prioritized") or settings.get("n_step", 1) > 1
+        needed += 8 * settings["num_envs"] + (cycle if has_index else 0)
     if settings.get("replay_size", needed) < needed:
         raise InputError(f"replay_size cannot hold one rollout; make it at least {needed}")
     for period in ("log_every", "test_every"):

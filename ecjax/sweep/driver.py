@@ -23,6 +23,7 @@ from ecjax.sweep import layout, snapshot
 from ecjax.sweep.block import Block, Placement, Timetable
 from ecjax.sweep.hardware import Hardware
 from ecjax.sweep.layout import Group, Part
+from ecjax.sweep.live import Feed
 from ecjax.sweep.plan import Plan
 from ecjax.sweep.progress import Progress, say
 from ecjax.sweep.team import Team
@@ -76,7 +77,9 @@ class Driver:
         hardware: Hardware,
         team: Team,
         check_hold: Callable[[], None],
+        feed: Feed,
     ) -> None:
+        self._feed = feed
         self._plan, self._folder, self._manifest = plan, folder, manifest
         self._hardware, self._team, self._check_hold = hardware, team, check_hold
         parts = [Part(**part) for part in manifest.parts]
@@ -105,6 +108,7 @@ class Driver:
                 self._work(threads, progress)
                 self._halt.set()
                 self._save_resident()
+                self._pass_on(now=True)
                 heard = max(self._team.gather("saved", self._signal))
                 self._team.decide("metrics", self._write_metrics)
         finally:
@@ -118,6 +122,7 @@ class Driver:
         for job in self._own:
             if checkpoint := job.checkpoints.find_latest(say):
                 job.history = checkpoint.history()
+                self._feed.restore(job.history)
             if not job.is_finished():
                 needed = job.part.bytes_needed(job.group)
                 layout.check_fits(needed, self._hardware, job.checkpoints.path.name)
@@ -144,13 +149,25 @@ class Driver:
             if not self._busy:
                 time.sleep(TICK_SECONDS)
             for future in futures.wait(self._busy, TICK_SECONDS, futures.FIRST_COMPLETED).done:
-                del self._busy[future]
+                self._feed.add(self._busy.pop(future).take_news())
                 future.result()
             self._hand_out(threads)
+            self._pass_on()
             self._retire()
             self._save_if_due()
             if team.leads and time.monotonic() >= self._next_metrics:
                 self._write_metrics()
+
+    def _pass_on(self, now: bool = False) -> None:
+        for block in self._busy.values() if now else ():
+            self._feed.add(block.take_news())
+        try:
+            self._feed.flush(now)
+        except BaseException:
+            # A tracker's fault must not cost any training.
+            self._halt.set()
+            self._save_resident()
+            raise
 
     def _hear(self, number: int) -> None:
         self._signal = number

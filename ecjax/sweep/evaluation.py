@@ -11,10 +11,11 @@ from jax import Array
 from ecjax import exploration
 from ecjax.agents import TabularState
 from ecjax.agents.actor_critic import BOUNDS
+from ecjax.agents.base import at
 from ecjax.envs import Pool
 from ecjax.sweep import loop, seeding
 from ecjax.sweep.loop import Learner, PureStages
-from ecjax.sweep.recipe import Traced
+from ecjax.sweep.numbers import Traced
 
 
 def first_keys(seeds: Array, step: Array) -> Array:
@@ -40,7 +41,7 @@ def test_actions(
         if spec.num_actions is None:
             action = exploration.perturb_gaussian(keys[1], chosen, noise, **BOUNDS)
         else:
-            prior = numbers.get("base_policy")
+            prior = at(recipe.base_policy(numbers), obs)
             action = exploration.perturb_discrete(keys[1], chosen, spec.num_actions, noise, prior)
         return link, spec.env_action(action.executed), keys[2:]
 
@@ -86,18 +87,18 @@ def play_on_host(
 
 def policy_tables(stages: PureStages, learner: Learner, numbers: Traced) -> tuple[Array, Array]:
     """Each run's greedy policy and its mixture with the training noise, `[runs, S, A]`."""
-    spec = stages.recipe.spec
+    recipe, spec = stages.recipe, stages.recipe.spec
+    assert spec.num_states and spec.num_actions
+    states, num_actions = jnp.arange(spec.num_states), spec.num_actions
 
     def one_run(learner: Learner, numbers: Traced) -> tuple[Array, Array]:
         if isinstance(learner.agent, TabularState):
             greedy = exploration.greedy_policy(learner.agent.result)
         else:
-            assert spec.num_states and spec.num_actions
-            policy = stages.recipe.build(numbers, learner.moments).policy
-            states = jnp.arange(spec.num_states)
+            policy = recipe.build(numbers, learner.moments).policy
             best = jax.lax.map(lambda s: policy(learner.agent, s[None])[0], states, batch_size=256)
-            greedy = jax.nn.one_hot(best, spec.num_actions)
-        noise = numbers["noise"], numbers.get("base_policy")
+            greedy = jax.nn.one_hot(best, num_actions)
+        noise = at(recipe.noise(numbers), states), at(recipe.base_policy(numbers), states)
         return greedy, exploration.mixture_policy(greedy, *noise)
 
     return jax.vmap(one_run, (stages.learner_axes, 0))(learner, numbers)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import hashlib
 import json
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 from ecjax import plugins
 from ecjax.config import parse
-from ecjax.config.parse import OBJECT_PREFIX, TAKES_OBJECTS, Config
+from ecjax.config.parse import OBJECT_PREFIX, TAKES_FUNCTIONS, TAKES_OBJECTS, Config
 from ecjax.config.settings import SETTINGS, Machine
 from ecjax.envs import HostEnv
 from ecjax.errors import InputError
@@ -19,17 +20,25 @@ from ecjax.store import lock
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
 from ecjax.sweep import hardware as machine
-from ecjax.sweep import layout
+from ecjax.sweep import layout, live
 from ecjax.sweep.driver import Driver
 from ecjax.sweep.plan import Plan, make_plan
 from ecjax.sweep.progress import say
+from ecjax.sweep.saved import config_of
 from ecjax.sweep.team import Team
 
-Finish = Callable[[Folder], None]
-"""Writes what follows from the metrics, once all runs are finished."""
+
+@dataclasses.dataclass(frozen=True)
+class Watch:
+    """How the caller follows a sweep."""
+
+    progress: bool
+    callback: live.Callback | None
+    finish: Callable[[Folder], None]
+    """Writes what follows from the metrics, once all runs are finished."""
 
 
-def train(config: Config, out: str | None, progress: bool, finish: Finish) -> Folder:
+def train(config: Config, out: str | None, watch: Watch) -> Folder:
     plan, team = make_plan(config), Team()
     folder = Folder(out or team.decide("name", lambda: default_folder(plan)))
 
@@ -42,19 +51,14 @@ def train(config: Config, out: str | None, progress: bool, finish: Finish) -> Fo
                 "choose another folder, or pass them to ecjax.resume"
             )
 
-    _run(plan, folder, team, progress, check, finish)
+    _run(plan, folder, team, check, watch)
     return folder
 
 
-def resume(folder: Folder, changes: Config, progress: bool, finish: Finish) -> None:
+def resume(folder: Folder, changes: Config, watch: Watch) -> None:
     """Go on with a sweep. `changes` may hold `steps`, `Machine` settings and Python objects."""
     manifest = folder.read_manifest()
-    maps = {
-        variant["env"]: task["details"]["map"]
-        for variant, task in zip(manifest.variants, manifest.environments, strict=True)
-        if "map" in task["details"]
-    }
-    saved = dataclasses.replace(parse.from_table(manifest.config), objects=maps)
+    saved = config_of(manifest)
     if (edited := folder.read_config()) is not None:
         _refuse_changes(folder, manifest, edited)
     config = saved.overridden_by(changes)
@@ -69,9 +73,9 @@ def resume(folder: Folder, changes: Config, progress: bool, finish: Finish) -> N
 
     check(manifest)
     if _is_complete(folder, manifest, config):
-        _say_finished(folder, progress)
+        _say_finished(folder, watch.progress)
     else:
-        _run(make_plan(config), folder, Team(), progress, check, finish)
+        _run(make_plan(config), folder, Team(), check, watch)
 
 
 def default_folder(plan: Plan) -> str:
@@ -80,7 +84,8 @@ def default_folder(plan: Plan) -> str:
     maps = [variant.env.details.get("map") for variant in plan.variants]
     identity = json.dumps([plan.config.as_table(), maps]).encode()
     tag = hashlib.sha256(identity).hexdigest()[:8]
-    names = (v.settings.get(role, "") for v in plan.variants for role in TAKES_OBJECTS)
+    roles = TAKES_OBJECTS + TAKES_FUNCTIONS
+    names = (variant.settings.get(role) for variant in plan.variants for role in roles)
     if any(map(plugins.is_reference, names)) or any(v.env.is_users_code for v in plan.variants):
         # The user's code can change under the same name.
         tag = datetime.datetime.now().strftime("%Y%m%d-%H%M%S-%f")
@@ -88,22 +93,24 @@ def default_folder(plan: Plan) -> str:
 
 
 def _run(
-    plan: Plan,
-    folder: Folder,
-    team: Team,
-    progress: bool,
-    check: Callable[[Manifest], None],
-    finish: Finish,
+    plan: Plan, folder: Folder, team: Team, check: Callable[[Manifest], None], watch: Watch
 ) -> None:
+    progress = watch.progress
+    if plan.machine.tensorboard:
+        live.check_tensorboard(folder)
     groups = layout.find_groups(plan)
     hardware = machine.detect(plan.machine.memory_gb)
     check_hold: Callable[[], None] = lambda: None  # noqa: E731 (only the leader holds the folder)
 
+    @functools.cache
+    def new_manifest() -> Manifest:
+        parts = layout.lay_out(plan, groups, hardware)
+        return _manifest(plan, [dataclasses.asdict(part) for part in parts])
+
     def prepare() -> Manifest | None:
         """The manifest to work under, or None if nothing is left to do."""
         if not folder.holds_sweep():
-            parts = layout.lay_out(plan, groups, hardware)
-            return _manifest(plan, [dataclasses.asdict(part) for part in parts])
+            return new_manifest()
         found = folder.read_manifest()
         check(found)
         if _is_complete(folder, found, plan.config):
@@ -128,7 +135,7 @@ def _run(
         return dataclasses.asdict(manifest)
 
     def wrap_up() -> None:
-        finish(folder)
+        watch.finish(folder)
         folder.write_manifest(dataclasses.replace(manifest, finished=True))
 
     with contextlib.ExitStack() as stack:
@@ -140,7 +147,8 @@ def _run(
         if progress and team.leads:
             verb = "Resuming" if len(manifest.sittings) > 1 else "Training"
             say(f"{verb} {len(plan.runs):,} runs in {folder.name}")
-        Driver(plan, groups, folder, manifest, hardware, team, check_hold).run(progress)
+        feed = live.Feed(folder, manifest, plan.machine.tensorboard, watch.callback)
+        Driver(plan, groups, folder, manifest, hardware, team, check_hold, feed).run(progress)
         team.decide("finished", wrap_up)
 
 

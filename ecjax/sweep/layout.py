@@ -14,11 +14,11 @@ import jax
 from ecjax.config.settings import Schedule, section_of
 from ecjax.envs import JaxEnv
 from ecjax.errors import InputError
-from ecjax.sweep import loop
 from ecjax.sweep.hardware import Hardware
+from ecjax.sweep.numbers import traced_numbers
 from ecjax.sweep.plan import Plan, Variant
 from ecjax.sweep.program import Program, Signature, program_for, signature
-from ecjax.sweep.recipe import Recipe, RecipeBook, traced_numbers
+from ecjax.sweep.recipe import Recipe, RecipeBook
 
 # On a CPU a block's learners should stay in one core's cache.
 CPU_BLOCK_BYTES = 1_200_000
@@ -44,13 +44,13 @@ class Group:
     def footprint(self) -> "Footprint":
         program = self.program(1)
         state, shapes = program.abstract_state, self.recipe.shapes
-        rows = self.recipe.steps_per_cycle + program.stages.max_updates * shapes.batch_size
-        row_as_floats = 4 * sum(
-            x.size for x in jax.tree.leaves(loop.example_transition(self.recipe))
-        )
+        example = self.recipe.example_transition()
+        rows = shapes.num_envs + program.stages.max_updates * shapes.batch_size
+        as_floats = 4 * rows * sum(x.size for x in jax.tree.leaves(example))
+        rollout = self.recipe.steps_per_cycle * _bytes(example)
         learner, worlds = _bytes(state.learner), _bytes(state.world)
         tests = worlds * shapes.test_episodes // shapes.num_envs
-        scratch = learner + 2 * (worlds + tests) + 4 * rows * row_as_floats
+        scratch = learner + 2 * (worlds + tests) + 4 * (rollout + as_floats)
         return Footprint(
             learner, _bytes(state._replace(memory=None)), _bytes(state.memory), scratch
         )
@@ -100,7 +100,7 @@ def find_groups(plan: Plan) -> dict[int, Group]:
         numbers = signature(traced_numbers(settings, env.spec, env.alpha_map))
         group = Group(book.recipe(settings, env.spec), env, numbers, section_of(Schedule, settings))
         if group not in known:
-            group.recipe.check_user_networks()
+            group.recipe.check_user_code()
         return known.setdefault(group, group)
 
     by_variant = [group_of(variant) for variant in plan.variants]

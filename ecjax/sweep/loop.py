@@ -15,10 +15,12 @@ from jax import Array
 
 from ecjax import normalizer, replay
 from ecjax.agents import Transition
+from ecjax.config.settings import REPLAYING
 from ecjax.envs import JaxEnv, TimeStep
 from ecjax.exploration import Action
 from ecjax.sweep import seeding, tally
-from ecjax.sweep.recipe import Recipe, Traced
+from ecjax.sweep.numbers import Traced, criterion_of
+from ecjax.sweep.recipe import Recipe
 from ecjax.sweep.seeding import Stream
 
 # Schedules end before this step, so the count may stop here and never overflow.
@@ -59,18 +61,34 @@ class State(NamedTuple):
     memory: Memory | None
 
 
+class Decision(NamedTuple):
+    action: Action
+    off_policy: Array | None
+    """Set if n-step returns may be cut."""
+    bad_noise: Array | None
+    """Set if the noise is a user's function: where its value is not allowed."""
+
+
 class Rollout(NamedTuple):
     """Shaped `[runs, time, envs]`."""
 
     transitions: Transition
     score: Array
-    ended: Array
     valid: Array | None
+    bad_noise: Array | None
 
 
-def record(obs: Any, action: Action, outcome: TimeStep) -> Rollout:
-    transition = Transition(obs, action, outcome.reward, outcome.terminated, outcome.final_obs)
-    return Rollout(transition, outcome.score, outcome.ended, outcome.valid)
+def record(obs: Any, decision: Decision, outcome: TimeStep) -> Rollout:
+    result = outcome.reward, outcome.terminated, outcome.final_obs, outcome.ended
+    transition = Transition(obs, decision.action, *result, decision.off_policy)
+    return Rollout(transition, outcome.score, outcome.valid, decision.bad_noise)
+
+
+class Errors(NamedTuple):
+    """A cycle's TD errors for prioritised replay. Those of updates not made are negative."""
+
+    slots: Array
+    sizes: Array
 
 
 class Stages(Protocol):
@@ -83,39 +101,46 @@ class Stages(Protocol):
         self, learner: Learner, counts: tally.Tally, rollout: Rollout
     ) -> tuple[Learner, tally.Tally]: ...
 
-    def store(self, memory: Memory, rollout: Rollout) -> Memory: ...
+    def store(self, memory: Memory, rollout: Rollout, numbers: Traced) -> Memory: ...
 
-    def sample(self, memory: Memory) -> tuple[Array, Transition]: ...
+    def sample(self, memory: Memory, numbers: Traced) -> tuple[Array, Transition]: ...
 
     def learn(
         self, learner: Learner, counts: tally.Tally, batches: Transition, numbers: Traced
-    ) -> tuple[Learner, tally.Tally]: ...
+    ) -> tuple[Learner, tally.Tally, Errors | None]: ...
+
+    def reprioritize(self, memory: Memory, errors: Errors, numbers: Traced) -> Memory: ...
 
 
 def cycle(stages: Stages, state: State, numbers: Traced, overlap: bool) -> State:
     """With `overlap`, learning runs one rollout behind, while the host emulates and samples."""
     actor, world, learner, counts, memory = state
+
+    def sample(memory: Memory) -> tuple[Memory, Transition]:
+        key, batches = stages.sample(memory, numbers)
+        return memory._replace(key=key), batches
+
+    def reprioritize(memory: Memory, errors: Errors | None) -> Memory:
+        return memory if errors is None else stages.reprioritize(memory, errors, numbers)
+
     if memory is not None and overlap:
-        key, batches = stages.sample(memory)
-        memory = memory._replace(key=key)
+        memory, batches = sample(memory)
     actor, finish = stages.collect(actor, world, learner, numbers)
     if memory is not None and overlap:
-        learner, counts = stages.learn(learner, counts, batches, numbers)
+        learner, counts, errors = stages.learn(learner, counts, batches, numbers)
     world, rollout = finish()
     learner, counts = stages.absorb(learner, counts, rollout)
 
     if memory is None:
-        in_order = jax.tree.map(
-            lambda x: x.reshape(len(x), 1, -1, *x.shape[3:]), rollout.transitions
-        )
-        learner, counts = stages.learn(learner, counts, in_order, numbers)
-        return State(actor, world, learner, counts, None)
-
-    memory = stages.store(memory, rollout)
-    if not overlap:
-        key, batches = stages.sample(memory)
-        memory = memory._replace(key=key)
-        learner, counts = stages.learn(learner, counts, batches, numbers)
+        whole = jax.tree.map(lambda x: x[:, None], rollout.transitions)
+        learner, counts, _ = stages.learn(learner, counts, whole, numbers)
+    elif overlap:
+        # Priorities first, since storing may overwrite the slots that they are for.
+        memory = stages.store(reprioritize(memory, errors), rollout, numbers)
+    else:
+        memory, batches = sample(stages.store(memory, rollout, numbers))
+        learner, counts, errors = stages.learn(learner, counts, batches, numbers)
+        memory = reprioritize(memory, errors)
     return State(actor, world, learner, counts, memory)
 
 
@@ -127,7 +152,7 @@ class PureStages:
         self.max_updates = math.ceil(recipe.steps_per_cycle / recipe.steps_per_update)
         agent_axes = recipe.build(example_numbers, None).state_axes
         self.learner_axes = Learner(0, agent_axes, 0, None)
-        self.replay = None if recipe.agent == "tabular" else _make_replay(recipe)
+        self.replay = recipe.replay(example_numbers) if recipe.agent in REPLAYING else None
 
     def init(self, seeds: Array, numbers: Traced) -> State:
         """The first state, less the memory, which may live elsewhere."""
@@ -141,7 +166,7 @@ class PureStages:
             return (
                 Actor(seeding.chain(seed, Stream.ACTING), jnp.int32(0)),
                 Learner(seeding.chain(seed, Stream.LEARNING), agent, moments, credit),
-                tally.init(shapes.num_envs, shapes.train_episodes),
+                tally.init(shapes.num_envs, shapes.train_episodes, recipe.user.has_noise),
             )
 
         batched = jax.vmap(one_run, out_axes=(0, self.learner_axes, 0))
@@ -159,7 +184,7 @@ class PureStages:
 
     def act(
         self, actor: Actor, learner: Learner, numbers: Traced, obs: Array
-    ) -> tuple[Actor, Action, Array, Array]:
+    ) -> tuple[Actor, Decision, Array, Array]:
         """One step's actions, those actions as the task takes them, and keys for the task."""
         recipe, num_envs = self.recipe, self.recipe.shapes.num_envs
 
@@ -167,8 +192,15 @@ class PureStages:
             link, keys = seeding.advance(actor.key, 1 + num_envs)
             agent = recipe.build(numbers, learner.moments)
             action = agent.act(learner.agent, obs, keys[0], _explore(actor.step, numbers))
+            off_policy = None
+            if recipe.shapes.n_step > 1 and recipe.spec.num_actions is not None:
+                greedy = agent.policy(learner.agent, obs)
+                off_policy = numbers["cut_returns"] & criterion_of(numbers).is_off_policy(
+                    action, greedy
+                )
+            decision = Decision(action, off_policy, recipe.user.bad_noise(obs))
             step = jnp.minimum(actor.step + num_envs, LAST_COUNTED_STEP)
-            return Actor(link, step), action, recipe.spec.env_action(action.executed), keys[1:]
+            return Actor(link, step), decision, recipe.spec.env_action(action.executed), keys[1:]
 
         with jax.default_matmul_precision(recipe.shapes.precision):
             return jax.vmap(one_run, (0, self.learner_axes, 0, 0))(actor, learner, numbers, obs)
@@ -179,9 +211,9 @@ class PureStages:
         def step(carry: tuple[Actor, World], _: None) -> tuple[tuple[Actor, World], Rollout]:
             assert self.env is not None
             actor, before = carry
-            actor, action, env_action, keys = self.act(actor, learner, numbers, before.obs)
+            actor, decision, env_action, keys = self.act(actor, learner, numbers, before.obs)
             after, outcome = step_envs(self.env, before, env_action, keys, restart=True)
-            return (actor, after), record(before.obs, action, outcome)
+            return (actor, after), record(before.obs, decision, outcome)
 
         length = self.recipe.shapes.rollout
         (actor, world), steps = jax.lax.scan(step, (actor, world), length=length)
@@ -201,49 +233,68 @@ class PureStages:
             seen = _rows((rollout.transitions.obs, rollout.valid))
             moments = jax.vmap(normalizer.update)(moments, *seen)
         earned = self.recipe.steps_per_cycle * self.recipe.steps_per_update.denominator
-        counts = jax.vmap(tally.add_steps)(counts, rollout.score, rollout.ended, rollout.valid)
+        outcomes: Any = rollout.score, rollout.transitions.ended, rollout.valid, rollout.bad_noise
+        counts = jax.vmap(tally.add_steps)(counts, *outcomes)
         return learner._replace(moments=moments, credit=learner.credit + earned), counts
 
-    def store(self, memory: Memory, rollout: Rollout) -> Memory:
-        assert self.replay is not None
-        rows = _rows((rollout.transitions, rollout.valid))
-        return memory._replace(replay=jax.vmap(self.replay.add)(memory.replay, *rows))
+    def store(self, memory: Memory, rollout: Rollout, numbers: Traced) -> Memory:
+        rows, keep = _rows((rollout.transitions, rollout.valid))
+        if self.recipe.shapes.n_step == 1:
+            rows = rows._replace(ended=None)
+        add = jax.vmap(lambda numbers, *inputs: self.recipe.replay(numbers).add(*inputs))
+        return memory._replace(replay=add(numbers, memory.replay, rows, keep))
 
-    def sample(self, memory: Memory) -> tuple[Array, Transition]:
+    def sample(self, memory: Memory, numbers: Traced) -> tuple[Array, Transition]:
         """The memory's next key, and batches for a whole cycle, `[runs, updates, batch]`."""
         shape = (self.max_updates, self.recipe.shapes.batch_size)
 
-        def one_run(memory: Memory) -> tuple[Array, Transition]:
-            assert self.replay is not None
+        def one_run(memory: Memory, numbers: Traced) -> tuple[Array, Transition]:
             link, keys = seeding.advance(memory.key, 1)
-            rows = self.replay.sample(memory.replay, keys[0], math.prod(shape))
+            rows = self.recipe.replay(numbers).sample(memory.replay, keys[0], math.prod(shape))
             return link, jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows)
 
-        return jax.vmap(one_run)(memory)
+        return jax.vmap(one_run)(memory, numbers)
 
     def learn(
         self, learner: Learner, counts: tally.Tally, batches: Transition, numbers: Traced
-    ) -> tuple[Learner, tally.Tally]:
-        price = self.recipe.steps_per_update.numerator
+    ) -> tuple[Learner, tally.Tally, Errors | None]:
+        recipe, price = self.recipe, self.recipe.steps_per_update.numerator
         due = jnp.maximum(learner.credit, 0) // price
 
         def one_run(learner: Learner, totals: tally.Totals, batches: Any, numbers: Traced) -> Any:
-            agent = self.recipe.build(numbers, learner.moments)
+            agent = recipe.build(numbers, learner.moments)
             link, keys = seeding.advance(learner.key, self.max_updates)
 
-            def update(index: Array, carry: tuple[Any, tally.Totals]) -> tuple[Any, tally.Totals]:
+            def update(index: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                state, totals, sizes = carry
                 batch, key = jax.tree.map(lambda x: x[index], (batches, keys))
-                state, metrics = agent.update(carry[0], batch, key)
-                return state, tally.add_update(carry[1], metrics)
+                state, metrics = agent.update(state, batch, key)
+                if sizes is not None:
+                    sizes = sizes.at[index].set(metrics["error"].astype(sizes.dtype))
+                return state, tally.add_update(totals, metrics, recipe.descents_per_update), sizes
 
-            state, totals = jax.lax.fori_loop(0, due, update, (learner.agent, totals))
+            sizes = None if batches.slot is None else jnp.full(batches.slot.shape, -1, jnp.float32)
+            start = learner.agent, totals, sizes
+            # Without replay, each cycle earns exactly one update.
+            state, totals, sizes = (
+                jax.lax.fori_loop(0, due, update, start) if self.replay else update(0, start)
+            )
             credit = learner.credit - due * price
-            return Learner(link, state, learner.moments, credit), tally.end_cycle(totals)
+            errors = None if sizes is None else Errors(batches.slot.ravel(), sizes.ravel())
+            return Learner(link, state, learner.moments, credit), tally.end_cycle(totals), errors
 
-        batched = jax.vmap(one_run, (self.learner_axes, 0, 0, 0), (self.learner_axes, 0))
-        with jax.default_matmul_precision(self.recipe.shapes.precision):
-            learner, totals = batched(learner, counts.totals, batches, numbers)
-        return learner, counts._replace(totals=totals)
+        batched = jax.vmap(one_run, (self.learner_axes, 0, 0, 0), (self.learner_axes, 0, 0))
+        with jax.default_matmul_precision(recipe.shapes.precision):
+            learner, totals, errors = batched(learner, counts.totals, batches, numbers)
+        return learner, counts._replace(totals=totals), errors
+
+    def reprioritize(self, memory: Memory, errors: Errors, numbers: Traced) -> Memory:
+        def one_run(state: replay.ReplayState, errors: Errors, numbers: Traced) -> Any:
+            update = self.recipe.replay(numbers).reprioritize
+            assert update is not None
+            return update(state, *errors)
+
+        return memory._replace(replay=jax.vmap(one_run)(memory.replay, errors, numbers))
 
 
 def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
@@ -259,8 +310,9 @@ def step_envs(
 ) -> tuple[World, TimeStep]:
     """Step `[runs, envs]` environments as one flat batch."""
     flat_actions = actions.reshape(keys.size, *actions.shape[2:])
+    keys = keys if env.takes_any_key else seeding.standard(keys)
     with jax.default_matmul_precision("highest"):
-        state, outcome = env.step(world.env, flat_actions, seeding.standard(keys).ravel(), restart)
+        state, outcome = env.step(world.env, flat_actions, keys.ravel(), restart)
     outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
     return World(state, outcome.obs), outcome
 
@@ -281,22 +333,3 @@ def _explore(step: Array, numbers: Traced) -> Array:
 
 def _rows(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), tree)
-
-
-def example_transition(recipe: Recipe) -> Transition:
-    spec = recipe.spec
-    struct: Any = jax.ShapeDtypeStruct
-    obs = struct(spec.obs_shape, spec.obs_dtype)
-    if spec.num_actions is None:
-        vector = struct((len(spec.action_low),), jnp.float32)
-        action = Action(vector, vector)
-    else:
-        action = Action(struct((), jnp.int32), struct((), jnp.int32), struct((), bool))
-    return Transition(obs, action, struct((), jnp.float32), struct((), bool), obs)
-
-
-def _make_replay(recipe: Recipe) -> replay.Replay:
-    example, shapes = example_transition(recipe), recipe.shapes
-    if recipe.spec.family == "atari":
-        return replay.frame_replay(example, shapes.replay_size, shapes.num_envs)
-    return replay.uniform_replay(example, shapes.replay_size)

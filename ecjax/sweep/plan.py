@@ -120,8 +120,7 @@ def _resolve(point: dict[str, Any], config: Config, made: dict[Any, envs.Env]) -
     settings = {
         name: value
         for name, value in values.items()
-        if value is not None
-        and all(context[aspect] in allowed for aspect, allowed in SETTINGS[name].only.items())
+        if value is not None and SETTINGS[name].applies(context)
     }
     checks.check_variant(settings, env)
     return Variant(settings, env)
@@ -139,8 +138,9 @@ def _resolved_config(
         used = [(point, value) for point, value in pairs if value is not None]
         if name in top or not used:
             continue
-        # A setting with no default, such as `network`, must stay unset where it is unset.
-        needs_every_point = setting.default is None and len(used) < len(pairs)
+        # An add-on, or a setting with no default, must stay unset where it is unset.
+        may_be_unset = setting.default is None or setting.add_on
+        needs_every_point = may_be_unset and len(used) < len(pairs)
         deciding = _deciding_axes(swept, pairs if needs_every_point else used)
         for point, value in used:
             if deciding:

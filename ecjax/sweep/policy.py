@@ -1,6 +1,7 @@
-"""A saved run's policy as a pure function."""
+"""A saved run's policy as a pure function, and as a file that runs without ecjax."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,16 +11,48 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
+from ecjax.agents import Agent
 from ecjax.config import parse
 from ecjax.envs import Spec
 from ecjax.errors import InputError
-from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder
-from ecjax.sweep import snapshot
+from ecjax.sweep.numbers import traced_numbers
 from ecjax.sweep.program import program_for, signature
-from ecjax.sweep.recipe import RecipeBook, traced_numbers
+from ecjax.sweep.recipe import Recipe, RecipeBook
+from ecjax.sweep.saved import SavedPart
 
-Policy = Callable[[ArrayLike], Array]
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Maps raw observations, with any leading batch axes, to the task's actions."""
+
+    recipe: Recipe
+    agent: Agent
+    state: Any
+
+    def __call__(self, obs: ArrayLike) -> Array:
+        spec = self.recipe.spec
+        obs = jnp.asarray(obs).astype(spec.obs_dtype)
+        batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
+        if obs.shape != (*batch, *spec.obs_shape):
+            raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")
+        with jax.default_matmul_precision(self.recipe.shapes.precision):
+            actions = self.agent.policy(self.state, obs.reshape(-1, *spec.obs_shape))
+        return spec.env_action(actions).reshape((*batch, *spec.action_shape))
+
+    @property
+    def input_dtype(self) -> str:
+        """The type that the task gives. Replay holds MinAtar's zeros and ones more compactly."""
+        dtype = self.recipe.spec.obs_dtype
+        return "float32" if dtype == "bool" else dtype
+
+    def serialize(self) -> bytes:
+        """For `jax.export.deserialize`. It takes one batch axis of any size."""
+        shape = (*jax.export.symbolic_shape("batch"), *self.recipe.spec.obs_shape)
+        exporter = jax.export.export(jax.jit(self.__call__), platforms=PLATFORMS)
+        return bytes(exporter(jax.ShapeDtypeStruct(shape, self.input_dtype)).serialize())
 
 
 def load(folder: Folder, run: int, objects: Mapping[str, Any]) -> Policy:
@@ -29,35 +62,22 @@ def load(folder: Folder, run: int, objects: Mapping[str, Any]) -> Policy:
         raise InputError(f"{folder.name} has no run {run}; take one from metrics.csv")
     part, variant = manifest.parts[number], run // manifest.config["seeds"]
     block, row = divmod(part["runs"].index(run), part["block_size"])
-
-    # The newest one that was completed: an older policy must not stand in for a damaged one.
-    checkpoint = PartCheckpoints(folder, number).newest_complete()
-    if checkpoint is not None and not checkpoint.is_sound(only=["state/"]):
-        raise InputError(f"{checkpoint.path} is damaged; `ecjax resume` trains that stretch again")
-    saved = checkpoint.read("state") if checkpoint else None
-    if saved is None or not saved["cycles"][block]:
+    saved = SavedPart(folder, number)
+    if not saved.cycle(block):
         raise InputError(f"run {run} of {folder.name} has no checkpoint yet; let it train first")
+    if run in saved.failed_runs():
+        raise InputError(f"run {run} of {folder.name} diverged and has no policy; take another")
 
-    settings = {n: parse.checked(n, value) for n, value in manifest.variants[variant].items()}
-    fields = manifest.environments[variant]["spec"]
-    spec = pydantic.TypeAdapter(Spec).validate_python(fields)
+    # The policy has no noise, so the user's noise functions need not be at hand.
+    given = manifest.variants[variant].items()
+    settings = {n: parse.checked(n, value) for n, value in given if n not in parse.TAKES_FUNCTIONS}
+    spec = pydantic.TypeAdapter(Spec).validate_python(manifest.environments[variant]["spec"])
     recipe = RecipeBook(objects).recipe(settings, spec)
-    numbers = traced_numbers(settings, spec, np.zeros(spec.num_states or 0))
-    program = program_for(recipe, None, signature(numbers), part["block_size"])
-    place = int(np.count_nonzero(saved["cycles"][:block]))
-    learners = snapshot.fill(program.abstract_state.learner, saved, place, prefix="learner.")
-    state, moments = jax.tree.map(
-        lambda x: jnp.asarray(x[row] if x.ndim else x), (learners.agent, learners.moments)
+    numbers = traced_numbers(settings, spec, None)
+    learners = saved.learners(
+        block, program_for(recipe, None, signature(numbers), part["block_size"])
     )
-    agent = recipe.build(numbers, moments)
-
-    def policy(obs: ArrayLike) -> Array:
-        obs = jnp.asarray(obs).astype(spec.obs_dtype)
-        batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
-        if obs.shape != (*batch, *spec.obs_shape):
-            raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")
-        with jax.default_matmul_precision(recipe.shapes.precision):
-            actions = spec.env_action(agent.policy(state, obs.reshape(-1, *spec.obs_shape)))
-        return actions.reshape((*batch, *spec.action_shape))
-
-    return policy
+    state, moments = jax.tree.map(
+        lambda x: jnp.asarray(x[row] if np.ndim(x) else x), (learners.agent, learners.moments)
+    )
+    return Policy(recipe, recipe.build(numbers, moments), state)

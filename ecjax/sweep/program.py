@@ -1,7 +1,6 @@
 """The compiled functions of one group, for one size of block."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,41 +11,17 @@ from jax import Array
 
 from ecjax.envs import JaxEnv, Pool
 from ecjax.sweep import evaluation, loop, tally
-from ecjax.sweep.loop import Actor, Learner, Memory, PureStages, Rollout, State
-from ecjax.sweep.recipe import Recipe, Traced
+from ecjax.sweep.compiling import QUICK, Compiled, learning_options
+from ecjax.sweep.loop import Actor, Errors, Learner, Memory, PureStages, Rollout, State
+from ecjax.sweep.numbers import Traced
+from ecjax.sweep.recipe import Recipe
 
 Signature = tuple[tuple[str, tuple[int, ...], str], ...]
 """The names, shapes and types of one run's traced numbers."""
 
-# Compiling one MJX body takes gigabytes, so a machine with many cores must not do them all at once.
-_compiling = threading.Semaphore(2)
-
 
 def signature(numbers: Traced) -> Signature:
     return tuple((name, value.shape, value.dtype.name) for name, value in sorted(numbers.items()))
-
-
-class Compiled:
-    """A function that is compiled once per device, however many threads ask for it at once."""
-
-    def __init__(self, function: Callable[..., Any], donate: tuple[int, ...] = ()) -> None:
-        def typed(*args: Any) -> Any:
-            return loop.strongly_typed(function(*args))
-
-        typed.__name__ = getattr(function, "func", function).__name__
-        self.jitted = jax.jit(typed, donate_argnums=donate)
-        self._executables: dict[Any, Callable[..., Any]] = {}
-        self._lock = threading.Lock()
-
-    def prepare(self, device: Any, *args: Any) -> Callable[..., Any]:
-        if device not in self._executables:
-            with self._lock, _compiling, jax.default_device(device):
-                if device not in self._executables:
-                    self._executables[device] = self.jitted.lower(*args).compile()
-        return self._executables[device]
-
-    def __call__(self, device: Any, *args: Any) -> Any:
-        return self.prepare(device, *args)(*args)
 
 
 class Program:
@@ -78,19 +53,21 @@ class Program:
 
             return jax.vmap(one_run, (stages.learner_axes,))(learner)
 
-        self.init = Compiled(stages.init)
+        learning = learning_options(recipe)
+        self.init = Compiled(stages.init, on_cpu=QUICK)
         self.init_memory = Compiled(stages.init_memory)
-        self.chunk = Compiled(chunk, donate=(0,))
-        self.act = Compiled(act)
+        self.chunk = Compiled(chunk, donate=(0,), on_cpu=learning)
+        self.act = Compiled(act, on_cpu=learning)
         self.rollout = Compiled(stages.rollout, donate=(1,))
         self.absorb = Compiled(stages.absorb, donate=(0,))
         self.store = Compiled(stages.store, donate=(0,))
         self.sample = Compiled(stages.sample)
-        self.learn = Compiled(stages.learn, donate=(0,))
-        self.is_finite = Compiled(is_finite)
+        self.learn = Compiled(stages.learn, donate=(0,), on_cpu=learning)
+        self.reprioritize = Compiled(stages.reprioritize, donate=(0,))
+        self.is_finite = Compiled(is_finite, on_cpu=QUICK)
         self.test_keys = Compiled(evaluation.first_keys)
         self.test_act = Compiled(test_act)
-        self.test = Compiled(functools.partial(evaluation.play_on_device, stages))
+        self.test = Compiled(functools.partial(evaluation.play_on_device, stages), on_cpu=QUICK)
         self.policy_tables = Compiled(functools.partial(evaluation.policy_tables, stages))
 
     @functools.cached_property
@@ -108,10 +85,11 @@ class HostStages:
     """The stages as separate calls, for simulators or replay that are not on the device."""
 
     def __init__(
-        self, program: Program, device: Any, memory_device: Any, pool: Pool | None
+        self, program: Program, device: Any, memory_device: Any, pool: Pool | None, numbers: Traced
     ) -> None:
         self._program, self._device, self._memory_device = program, device, memory_device
         self._pool = pool
+        self._memory_numbers = jax.device_put(numbers, memory_device)
         self._num_envs = program.stages.recipe.shapes.num_envs
         if pool is not None:
             self._obs = self._by_run(pool.reset())
@@ -128,7 +106,7 @@ class HostStages:
 
         def receive() -> None:
             outcome = jax.tree.map(self._by_run, pool.receive())
-            steps.append(loop.record(self._obs, action, outcome))
+            steps.append(loop.record(self._obs, decision, outcome))
             self._obs = outcome.obs
 
         def finish() -> tuple[None, Rollout]:
@@ -138,7 +116,7 @@ class HostStages:
         for index in range(self._program.stages.recipe.shapes.rollout):
             if index:
                 receive()
-            actor, action, env_action = act(actor, learner, numbers, self._obs)
+            actor, decision, env_action = act(actor, learner, numbers, self._obs)
             env_action = np.asarray(env_action)
             pool.send(env_action.reshape(-1, *env_action.shape[2:]))
         return actor, finish
@@ -148,21 +126,25 @@ class HostStages:
     ) -> tuple[Learner, tally.Tally]:
         return self._program.absorb(self._device, learner, counts, rollout)
 
-    def store(self, memory: Memory, rollout: Rollout) -> Memory:
+    def store(self, memory: Memory, rollout: Rollout, numbers: Traced) -> Memory:
         if self._pool is None:
             rollout = jax.device_put(rollout, self._memory_device)
-        return self._program.store(self._memory_device, memory, rollout)
+        return self._program.store(self._memory_device, memory, rollout, self._memory_numbers)
 
-    def sample(self, memory: Memory) -> tuple[Array, Any]:
-        key, batches = self._program.sample(self._memory_device, memory)
+    def sample(self, memory: Memory, numbers: Traced) -> tuple[Array, Any]:
+        key, batches = self._program.sample(self._memory_device, memory, self._memory_numbers)
         if self._memory_device != self._device:
             batches = jax.device_put(batches, self._device)
         return key, batches
 
     def learn(
         self, learner: Learner, counts: tally.Tally, batches: Any, numbers: Traced
-    ) -> tuple[Learner, tally.Tally]:
+    ) -> tuple[Learner, tally.Tally, Errors | None]:
         return self._program.learn(self._device, learner, counts, batches, numbers)
+
+    def reprioritize(self, memory: Memory, errors: Errors, numbers: Traced) -> Memory:
+        errors = jax.device_put(errors, self._memory_device)
+        return self._program.reprioritize(self._memory_device, memory, errors, self._memory_numbers)
 
     def _by_run(self, flat: np.ndarray) -> np.ndarray:
         return flat.reshape(-1, self._num_envs, *flat.shape[1:])

@@ -1,4 +1,4 @@
-"""How settings become an agent: a static recipe, and the numbers that are traced through it."""
+"""How settings become an agent and its replay: a static recipe that numbers are traced through."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,65 +6,19 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from ecjax import agents, networks, normalizer, plugins
-from ecjax.agents import Agent, Criterion, Network
-from ecjax.config.settings import Numbers, Shapes, section_of
+from ecjax import agents, networks, normalizer, replay
+from ecjax.agents import Agent, Network, Transition
+from ecjax.agents.base import PerState
+from ecjax.config.settings import REPLAYING, Shapes, section_of
 from ecjax.envs import Spec
-from ecjax.errors import InputError
-
-Traced = dict[str, Any]
-"""One run's numbers. A feature that is off has no entry, and is left out of the program."""
-
-PLAIN_NUMBERS = (
-    "gamma",
-    "learning_rate",
-    "actor_learning_rate",
-    "adam_eps",
-    "tau",
-    "weight_penalty",
-    "explore_steps",
-    "explore_final",
-)
-
-
-def traced_numbers(settings: dict[str, Any], spec: Spec, alpha_map: np.ndarray | None) -> Traced:
-    given: Numbers = section_of(Numbers, settings)
-    floats = {name: getattr(given, name) for name in PLAIN_NUMBERS}
-    floats |= {n: getattr(given, n) for n in ("max_grad_norm", "step_decay") if getattr(given, n)}
-    if spec.num_actions is None:
-        floats["noise"] = np.broadcast_to(given.sigma, len(spec.action_low))
-        floats["test_noise"] = given.test_sigma
-    else:
-        floats["noise"] = alpha_map if given.alpha == "map" else given.alpha
-        floats["test_noise"] = given.test_alpha
-    if given.base_policy is not None:
-        floats["base_policy"] = np.divide(given.base_policy, sum(given.base_policy))
-
-    flags = agents.CRITERIA[given.criterion]._asdict()
-    # Runs that need no draws, or no second table, should not pay for their neighbours'.
-    costly = {"ddpg": "values_noise", "tabular": "labels_chosen"}.get(settings["agent"])
-    flags = {name: flag for name, flag in flags.items() if flag or name != costly}
-    flags["label_greedy"] = given.surrogate_label == "greedy"
-    return (
-        {name: np.asarray(value, np.float32) for name, value in floats.items()}
-        | {name: np.asarray(flag, bool) for name, flag in flags.items()}
-        | {"warmup_steps": np.asarray(given.warmup_steps, np.int32)}
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class UserNetwork:
-    """Compared by identity, since a user's module need not be hashable."""
-
-    name: str
-    module: Network
+from ecjax.exploration import Action
+from ecjax.sweep import user_code
+from ecjax.sweep.numbers import Traced, criterion_of
 
 
 @dataclass(frozen=True)
@@ -72,9 +26,7 @@ class Recipe:
     agent: str
     shapes: Shapes
     spec: Spec
-    network: UserNetwork | None
-    actor_network: UserNetwork | None
-    critic_network: UserNetwork | None
+    user: user_code.UserCode
 
     @property
     def steps_per_cycle(self) -> int:
@@ -82,73 +34,120 @@ class Recipe:
 
     @property
     def steps_per_update(self) -> Fraction:
-        if self.agent == "tabular":
+        if self.agent not in REPLAYING:
             return Fraction(self.steps_per_cycle)
         return Fraction(self.shapes.update_every).limit_denominator(64)
+
+    @property
+    def descents_per_update(self) -> int:
+        batches = self.steps_per_cycle // self.shapes.batch_size
+        return self.shapes.epochs * batches if self.agent == "pqn" else 1
 
     def example_obs(self, count: int = 1) -> Array:
         return jnp.zeros((count, *self.spec.obs_shape), self.spec.obs_dtype)
 
+    def example_transition(self) -> Transition:
+        struct: Any = jax.ShapeDtypeStruct
+        obs = struct(self.spec.obs_shape, self.spec.obs_dtype)
+        if self.spec.num_actions is None:
+            vector = struct((len(self.spec.action_low),), jnp.float32)
+            action = Action(vector, vector)
+        else:
+            action = Action(struct((), jnp.int32), struct((), jnp.int32), struct((), bool))
+        return Transition(obs, action, struct((), jnp.float32), struct((), bool), obs)
+
+    def noise(self, numbers: Traced) -> PerState:
+        if function := self.user.alpha or self.user.sigma:
+            return function
+        level = numbers["noise"]
+        is_map = self.spec.num_actions is not None and level.ndim
+        return (lambda obs: jnp.asarray(level)[obs]) if is_map else level
+
+    def base_policy(self, numbers: Traced) -> PerState | None:
+        return self.user.base_policy or numbers.get("base_policy")
+
     def build(self, numbers: Traced, moments: normalizer.Moments | None) -> Agent:
         """One run's agent. Call it inside vmap, with that run's numbers."""
-        criterion = Criterion(*(numbers.get(name, False) for name in Criterion._fields))
-        common = {"criterion": criterion, "gamma": numbers["gamma"]}
+        common: dict[str, Any] = {"criterion": criterion_of(numbers), "gamma": numbers["gamma"]}
         encoded = functools.partial(_encoded, functools.partial(self._encode, moments))
-        shapes, noise = self.shapes, numbers["noise"]
+        shapes, optimizer = self.shapes, _adam(numbers, numbers["learning_rate"])
         if self.spec.num_actions is None:
             actor, critic = self._actor_and_critic()
             return agents.ddpg(
                 encoded(actor),
                 encoded(critic),
                 _adam(numbers, numbers["actor_learning_rate"]),
-                _adam(numbers, numbers["learning_rate"]),
-                sigma=noise,
+                optimizer,
+                sigma=self.noise(numbers),
                 tau=numbers["tau"],
                 weight_penalty=numbers["weight_penalty"],
                 num_samples=shapes.noise_samples,
+                twin_critics=shapes.twin_critics,
+                actor_period=shapes.actor_period,
+                smoothing=numbers.get("smoothing"),
+                smoothing_clip=numbers["smoothing_clip"],
                 **common,
             )
 
-        common["alpha"] = (lambda obs: jnp.asarray(noise)[obs]) if noise.ndim else noise
-        common["base_policy"] = numbers.get("base_policy")
-        if self.agent == "ddqn":
-            return agents.ddqn(
-                encoded(self._q_network()),
-                _adam(numbers, numbers["learning_rate"]),
-                target_period=shapes.target_every / self.steps_per_update,
-                loss=optax.huber_loss if shapes.loss == "huber" else jnp.square,
-                label_greedy=numbers["label_greedy"],
+        common |= {"alpha": self.noise(numbers), "base_policy": self.base_policy(numbers)}
+        if self.agent == "tabular":
+            assert self.spec.num_states is not None
+            return agents.tabular(
+                self.spec.num_states,
+                self.spec.num_actions,
+                step_size=numbers["learning_rate"],
+                step_decay=numbers.get("step_decay"),
+                naive=shapes.surrogate_form == "naive",
                 **common,
             )
-        assert self.spec.num_states is not None
-        return agents.tabular(
-            self.spec.num_states,
-            self.spec.num_actions,
-            step_size=numbers["learning_rate"],
-            step_decay=numbers.get("step_decay"),
-            naive=shapes.surrogate_form == "naive",
+
+        network = encoded(self._q_network())
+        common["loss"] = optax.huber_loss if shapes.loss == "huber" else jnp.square
+        common["label_greedy"] = numbers["label_greedy"]
+        if self.agent == "ddqn":
+            period = shapes.target_every / self.steps_per_update
+            return agents.ddqn(network, optimizer, target_period=period, **common)
+        return agents.pqn(
+            network,
+            optimizer,
+            trace_decay=numbers["trace_decay"],
+            cut_returns=numbers["cut_returns"],
+            epochs=shapes.epochs,
+            batch_size=shapes.batch_size,
             **common,
         )
 
-    def check_user_networks(self) -> None:
-        obs = jax.eval_shape(lambda: self._encode(None, self.example_obs(2)))
-        action = jax.ShapeDtypeStruct((2, len(self.spec.action_low)), jnp.float32)
-        _check_output(self.network, (2, self.spec.num_actions), obs)
-        _check_output(self.actor_network, action.shape, obs)
-        _check_output(self.critic_network, (2,), obs, action)
+    def replay(self, numbers: Traced) -> replay.Replay:
+        """One run's buffer. Call it inside vmap, with that run's numbers."""
+        example, shapes = self.example_transition(), self.shapes
+        if self.spec.family == "atari":
+            buffer = replay.frame_replay(example, shapes.replay_size, shapes.num_envs)
+        else:
+            buffer = replay.uniform_replay(example, shapes.replay_size)
+        if shapes.n_step > 1:
+            buffer = replay.n_step_replay(buffer, shapes.n_step, numbers["gamma"], shapes.num_envs)
+        if shapes.prioritized:
+            exponents = numbers["priority_exponent"], numbers["importance_exponent"]
+            buffer = replay.prioritized_replay(buffer, *exponents)
+        return buffer
+
+    def check_user_code(self) -> None:
+        self.user.check(self.spec, functools.partial(self._encode, None))
 
     def _q_network(self) -> Network:
-        if self.network:
-            return self.network.module
+        if self.user.network:
+            return self.user.network.found
         assert self.spec.num_actions is not None
-        return networks.QNetwork(self.spec.num_actions, *self._layers())
+        conv_norm = self.shapes.layer_norm and self.agent == "pqn"
+        return networks.QNetwork(
+            self.spec.num_actions, *self._layers(), conv_norm, self.shapes.dueling
+        )
 
     def _actor_and_critic(self) -> tuple[Network, Network]:
-        actor: Network = networks.Actor(len(self.spec.action_low), *self._layers())
-        critic: Network = networks.Critic(*self._layers())
+        actor, critic = self.user.actor_network, self.user.critic_network
         return (
-            self.actor_network.module if self.actor_network else actor,
-            self.critic_network.module if self.critic_network else critic,
+            actor.found if actor else networks.Actor(len(self.spec.action_low), *self._layers()),
+            critic.found if critic else networks.Critic(*self._layers()),
         )
 
     def _layers(self) -> tuple[Any, Any, bool]:
@@ -167,25 +166,19 @@ class Recipe:
 
 
 class RecipeBook:
-    """Makes the recipes of one sweep, loading each of the user's networks once."""
+    """Makes the recipes of one sweep, loading each piece of the user's code once."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
-        self._load = functools.cache(self._load_network)
+        self._load = functools.cache(functools.partial(user_code.load, objects))
 
     def recipe(self, settings: dict[str, Any], spec: Spec) -> Recipe:
         outputs = spec.num_actions or len(spec.action_low)
-        names = (settings.get(role) for role in ("network", "actor_network", "critic_network"))
-        own = (self._load(name, outputs) if name else None for name in names)
-        return Recipe(settings["agent"], section_of(Shapes, settings), spec, *own)
-
-    def _load_network(self, name: str, outputs: int) -> UserNetwork:
-        found = plugins.find(name, self._objects)
-        is_built = hasattr(found, "apply") and not isinstance(found, type)
-        module = found if is_built else found(outputs)
-        if not isinstance(module, nn.Module) and not hasattr(module, "apply"):
-            raise InputError(f"{name} is not a network; give a flax module or a factory of one")
-        return UserNetwork(name, module)
+        pieces = (
+            self._load(role, settings.get(role), outputs) for role in user_code.UserCode._fields
+        )
+        return Recipe(
+            settings["agent"], section_of(Shapes, settings), spec, user_code.UserCode(*pieces)
+        )
 
 
 class _Encoded(NamedTuple):
@@ -198,18 +191,6 @@ def _encoded(encode: Callable[[Array], Array], network: Network) -> Network:
         lambda key, obs, *rest: network.init(key, encode(obs), *rest),
         lambda params, obs, *rest: network.apply(params, encode(obs), *rest),
     )
-
-
-def _check_output(network: UserNetwork | None, wanted: tuple[Any, ...], *inputs: Any) -> None:
-    if network is None:
-        return
-    module = network.module
-    params = jax.eval_shape(lambda *x: module.init(jax.random.key(0), *x), *inputs)
-    shape = jax.eval_shape(module.apply, params, *inputs).shape
-    if shape != wanted:
-        raise InputError(
-            f"{network.name} gives shape {shape} for a batch of 2; make it give {wanted}"
-        )
 
 
 def _adam(numbers: Traced, learning_rate: Array) -> optax.GradientTransformation:

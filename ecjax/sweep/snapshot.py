@@ -14,6 +14,7 @@ import numpy as np
 
 from ecjax.envs import HostEnv
 from ecjax.errors import InputError
+from ecjax.replay.n_step import close_episodes
 from ecjax.store.checkpoints import Arrays, Checkpoint
 from ecjax.store.metrics import ROW
 from ecjax.sweep.block import Block
@@ -55,6 +56,9 @@ def restore(blocks: list[Block], checkpoint: Checkpoint) -> None:
             # The simulators start anew, so their open episodes are dropped unscored.
             cut = np.zeros_like(state.tally.open_returns)
             state = state._replace(tally=state.tally._replace(open_returns=cut))
+            if state.memory is not None:
+                closed = close_episodes(state.memory.replay)
+                state = state._replace(memory=state.memory._replace(replay=closed))
         memory = jax.device_put(state.memory, where.memory_device)
         state = jax.device_put(state._replace(memory=None), where.device)._replace(memory=memory)
         empty = (

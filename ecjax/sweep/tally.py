@@ -20,6 +20,8 @@ class Totals(NamedTuple):
     healthy_cycles: Array
     """Cycles before the first loss or reward that was not finite."""
     broken: Array
+    bad_noise: Array | None
+    """Whether a user's noise function gave a value that is not allowed."""
 
 
 class Tally(NamedTuple):
@@ -32,14 +34,17 @@ class Tally(NamedTuple):
     totals: Totals
 
 
-def init(num_envs: int, window: int) -> Tally:
+def init(num_envs: int, window: int, watch_noise: bool = False) -> Tally:
     real, whole = jnp.float32(0), jnp.uint32(0)
-    totals = Totals(real, real, whole, whole, whole, whole, jnp.bool_(False))
+    never = jnp.bool_(False)
+    totals = Totals(real, real, whole, whole, whole, whole, never, never if watch_noise else None)
     returns = jnp.zeros(num_envs, jnp.float32), jnp.zeros(window, jnp.float32)
     return Tally(*returns, jnp.int32(0), jnp.int32(0), totals)
 
 
-def add_steps(tally: Tally, score: Array, ended: Array, valid: Array | None) -> Tally:
+def add_steps(
+    tally: Tally, score: Array, ended: Array, valid: Array | None, bad_noise: Array | None = None
+) -> Tally:
     """Count a rollout, `[T, E]`."""
     totals = tally.totals._replace(
         episodes=tally.totals.episodes + jnp.sum(ended, dtype=jnp.uint32),
@@ -48,6 +53,8 @@ def add_steps(tally: Tally, score: Array, ended: Array, valid: Array | None) -> 
     if valid is not None:
         invalid = totals.invalid_steps + jnp.sum(~valid, dtype=jnp.uint32)
         totals = totals._replace(invalid_steps=invalid)
+    if bad_noise is not None and totals.bad_noise is not None:
+        totals = totals._replace(bad_noise=jnp.any(bad_noise) | totals.bad_noise)
 
     def accumulate(so_far: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         total = so_far + step[0]
@@ -67,11 +74,12 @@ def add_steps(tally: Tally, score: Array, ended: Array, valid: Array | None) -> 
     )
 
 
-def add_update(totals: Totals, metrics: Metrics) -> Totals:
+def add_update(totals: Totals, metrics: Metrics, count: int) -> Totals:
+    """`metrics` are means over `count` gradient steps."""
     return totals._replace(
-        loss=totals.loss + metrics["loss"].astype(jnp.float32),
-        mean_q=totals.mean_q + metrics["mean_q"].astype(jnp.float32),
-        updates=totals.updates + 1,
+        loss=totals.loss + count * metrics["loss"].astype(jnp.float32),
+        mean_q=totals.mean_q + count * metrics["mean_q"].astype(jnp.float32),
+        updates=totals.updates + count,
     )
 
 

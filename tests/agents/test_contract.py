@@ -9,46 +9,64 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from ecjax import mdp, networks
+from ecjax.config.settings import CONTINUOUS
 from tests import probes
-from tests.helpers import saved, train
+from tests.helpers import assert_same_sweep, interrupt, saved, train, weights
 
 QUICK = {"test_episodes": 0, "log_every": 10**9}
+Q_NETWORK = {"hidden": [8], "learning_rate": 0.01}
+DDQN = Q_NETWORK | {"agent": "ddqn", "target_every": 40, "learning_starts": 0, "update_every": 1}
+DDPG = {"hidden": [8, 8], "learning_rate": 0.01, "tau": 0.1, "warmup_steps": 0, "batch_size": 16}
+ADD_ONS = {"n_step": 3, "prioritized": True}
 AGENTS = {
-    "ddqn": {
-        "hidden": [8],
-        "learning_rate": 0.01,
-        "target_every": 40,
-        "learning_starts": 0,
-        "update_every": 1,
-    },
-    "ddpg": {
-        "hidden": [8, 8],
-        "learning_rate": 0.01,
-        "tau": 0.1,
-        "warmup_steps": 0,
-        "update_every": 1,
-    },
-    "tabular": {"explore_final": 0.5},
-}
-PROBES = {
-    "ddqn": (probes.Endless, probes.OneStep, probes.two),
-    "ddpg": (probes.Endless, probes.OneStep, probes.box),
-    "tabular": (probes.NumberedEndless, probes.NumberedOneStep, probes.two),
+    "ddqn": DDQN,
+    "ddqn with add-ons": DDQN | ADD_ONS | {"dueling": True},
+    "pqn": Q_NETWORK | {"agent": "pqn", "num_envs": 2, "rollout": 4, "batch_size": 4},
+    "ddpg": DDPG | {"agent": "ddpg"},
+    "td3 with add-ons": DDPG | ADD_ONS | {"agent": "td3", "learning_starts": 0, "explore_final": 0.5},
+    "tabular": {"agent": "tabular", "explore_final": 0.5},
 }
 SMALL_CLIFF = "....\nSCCG\n\nalpha:\n0.5 0.1 0.4 0.2\n0.3 0 0 0\n"
 
 
-@pytest.mark.parametrize("agent", AGENTS)
-def test_time_limits_bootstrap_and_terminations_do_not(agent):
-    endless, one_step, actions = PROBES[agent]
-    settings = QUICK | AGENTS[agent] | {"steps": 4000, "log_every": 400, "seeds": 2, "gamma": 0.9}
-    results = train("out", env=[endless(actions()), one_step(actions())], agent=agent, **settings)
+@pytest.mark.parametrize("name", AGENTS)
+def test_time_limits_bootstrap_and_terminations_do_not(name):
+    settings = QUICK | AGENTS[name] | {"steps": 4000, "log_every": 400, "seeds": 2, "gamma": 0.9}
+    actions = probes.box if settings["agent"] in CONTINUOUS else probes.two
+    tasks = [probes.Endless, probes.OneStep]
+    if name == "tabular":
+        tasks = [probes.NumberedEndless, probes.NumberedOneStep]
+    results = train("out", env=[task(actions()) for task in tasks], **settings)
     final = results.metrics.groupby("run").tail(1)
     assert final["criterion"].nunique() == 3
     never_ends = final["env"].str.endswith("Endless")
     np.testing.assert_allclose(final["mean_q"], np.where(never_ends, 10, 1), rtol=0.02)
     np.testing.assert_array_equal(final["train_return"], np.where(never_ends, 5, 1))
     np.testing.assert_array_equal(final["episodes"], np.where(never_ends, 800, 4000))
+
+
+@pytest.mark.parametrize("name", ["ddqn with add-ons", "pqn", "td3 with add-ons"])
+def test_runs_are_independent_resume_exactly_and_coincide_without_noise(monkeypatch, name):
+    is_discrete = AGENTS[name]["agent"] not in CONTINUOUS
+    env, noise = ("gymnax/CartPole-v1", "alpha") if is_discrete else ("gymnax/Pendulum-v1", "sigma")
+    settings = QUICK | AGENTS[name] | {"env": env, "steps": 400, "log_every": 100, "block_size": 2}
+    settings |= {"learning_rate": 1e-3} | ({} if name == "pqn" else {"replay_size": 150})
+    among = settings | {noise: [0.3, 0.0], "seeds": 3}
+    train("among", **among)
+    by_criterion = weights("among").reshape(3, 6, -1)
+
+    baseline, expected, surrogate = (runs[3:] for runs in by_criterion)
+    np.testing.assert_array_equal(baseline, surrogate)
+    # The mean of ten equal values is rounded.
+    np.testing.assert_allclose(baseline, expected, atol=0 if is_discrete else 0.02)
+    assert len(np.unique([runs[0] for runs in by_criterion], axis=0)) == 3
+
+    train("alone", **settings, **{noise: 0.3}, criterion="surrogate", seeds=2, seed_start=1)
+    np.testing.assert_array_equal(weights("alone"), by_criterion[2][1:3])
+
+    interrupt(monkeypatch, lambda block: block.progress > 0.5, lambda: train("broken", **among))
+    train("broken", **among)
+    assert_same_sweep("among", "broken")
 
 
 def exact_tables(grid, alpha, base_policy=None):
@@ -68,16 +86,53 @@ def cliff():
     return mdp.GridMap.load("cliff.txt")
 
 
-def test_each_criterions_network_reaches_its_own_q(cliff):
-    settings = {"hidden": [], "learning_rate": 0.001, "batch_size": 128, "replay_size": 200_000}
-    settings |= {"explore_final": 1.0, "gamma": 0.9, "alpha": 0.3, "seeds": 4, "steps": 120_000}
-    train("out", env="grid/cliff.txt", **QUICK, **settings)
+def learned_tables(cliff, **settings):
+    """Each variant's linear Q network on the small cliff, averaged over seeds."""
+    common = {"hidden": [], "learning_rate": 0.001, "gamma": 0.9, "alpha": 0.3, "seeds": 4}
+    train("out", env="grid/cliff.txt", **QUICK | common | settings)
     layer = saved("out", "learner.agent.params")
     kernel, bias = (next(v for k, v in layer.items() if k.endswith(n)) for n in ("kernel", "bias"))
-    learned = (kernel + bias[:, None]).reshape(3, 4, 5, 4).mean(axis=1)
+    heads = (kernel + bias[:, None]).reshape(-1, 4, *kernel.shape[1:]).mean(axis=1)
+    if settings.get("dueling"):
+        return heads[..., 4:] + heads[..., :4] - heads[..., :4].mean(axis=-1, keepdims=True)
+    return heads
+
+
+REPLAY = {"batch_size": 128, "replay_size": 200_000, "steps": 120_000, "explore_final": 1.0}
+# Long rollouts, since each one's end cuts the returns too.
+ON_POLICY = {"agent": "pqn", "num_envs": 4, "rollout": 256, "steps": 1_000_000, "batch_size": 256, "trace_decay": 0.8}
+
+
+@pytest.mark.parametrize("add_ons", [{}, {"prioritized": True, "dueling": True}], ids=str)
+def test_each_criterions_network_reaches_its_own_q(cliff, add_ons):
     wanted = exact_tables(cliff, 0.3)
     assert min(abs(wanted[i] - wanted[i - 1]).max() for i in range(3)) > 0.25
-    np.testing.assert_allclose(learned, wanted, atol=0.04)
+    np.testing.assert_allclose(learned_tables(cliff, **REPLAY, **add_ons), wanted, atol=0.04)
+
+
+def test_three_step_returns_keep_each_q_only_if_they_are_cut(cliff):
+    settings = REPLAY | {"explore_final": 0.6, "replay_size": 60_000}
+    learned = learned_tables(cliff, n_step=3, cut_returns=[True, False], **settings)
+    np.testing.assert_allclose(learned[::2], exact_tables(cliff, 0.3), atol=0.05)
+    assert np.abs(learned[1] - learned[0]).max() > 0.3
+
+
+def test_q_lambda_keeps_each_q_and_its_uncut_baseline_feels_noise_lambda_epsilon(cliff):
+    learned = learned_tables(cliff, cut_returns=[True, False], explore_final=0.6, **ON_POLICY)
+    np.testing.assert_allclose(learned[::2], exact_tables(cliff, 0.3), atol=0.05)
+    epsilon = 1 - (1 - 0.6) * (1 - 0.3)
+    np.testing.assert_allclose(learned[1], exact_tables(cliff, 0.8 * epsilon)[1], atol=0.05)
+
+
+def alpha_by_state(states):
+    return jnp.array([0.5, 0.1, 0.4, 0.2, 0.3])[states]
+
+
+def test_noise_functions_act_in_this_state_and_are_valued_in_the_next(cliff):
+    priors = np.array([[0.1, 0.2, 0.6, 0.1], [0.7, 0.1, 0.1, 0.1]])[[0, 1, 0, 0, 1]]
+    noise = {"alpha": f"{__name__}:alpha_by_state", "base_policy": lambda s: jnp.array(priors)[s]}
+    learned = learned_tables(cliff, **REPLAY, **noise)
+    np.testing.assert_allclose(learned, exact_tables(cliff, cliff.alpha, priors), atol=0.05)
 
 
 @pytest.mark.parametrize("prior_knowledge", [False, True])

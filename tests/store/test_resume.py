@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +13,17 @@ import pandas as pd
 import pytest
 
 import ecjax
-from ecjax import InputError
-from ecjax.errors import Stopped
+from ecjax import InputError, cli, envs
 from ecjax.store import lock
 from ecjax.store.folder import Folder
 from ecjax.sweep import snapshot
-from ecjax.sweep.block import Block
 from tests.helpers import (
     ROOT,
     SMALL,
-    assert_same_metrics,
+    assert_same_sweep,
     finish,
     flags,
+    interrupt,
     memory_for_one_small_block,
     newest_checkpoint,
     saved,
@@ -41,27 +39,6 @@ LONG = SMALL | {"steps": 10**6, "log_every": 10**4, "test_every": 10**5}
 
 def resume(folder, **settings):
     return ecjax.resume(folder, progress=False, **settings)
-
-
-def assert_same_sweep(first, second):
-    assert_same_metrics(first, second)
-    np.testing.assert_array_equal(weights(first), weights(second))
-
-
-def interrupt(monkeypatch, when, run):
-    """Send this process a real SIGTERM once some block meets a condition."""
-    advance, sent = Block.advance, []
-
-    def advance_then_signal(block, *args):
-        advance(block, *args)
-        if when(block) and not sent:
-            sent.append(True)
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(0.2)
-
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Block, "advance", advance_then_signal)
-        run()
 
 
 @pytest.mark.parametrize(
@@ -233,7 +210,7 @@ def test_a_lease_from_another_host_counts_only_while_it_is_renewed(monkeypatch):
 
 
 def test_host_simulators_start_anew_and_all_else_is_kept():
-    settings = {"env": "envpool/CartPole-v1", "replay_size": 500}
+    settings = {"env": "envpool/CartPole-v1", "replay_size": 500, "n_step": 2}
     first = train_small("out", **settings, steps=400)
     rows, replay = first.metrics, Folder("out").checkpoints / "part-0000"
     results = resume("out", steps=404)
@@ -242,11 +219,19 @@ def test_host_simulators_start_anew_and_all_else_is_kept():
     # One more step in each environment: open returns hold that step alone.
     assert np.all(saved("out", "tally.open")["tally.open_returns"] == 1)
     assert np.all(saved("out", "memory.replay.size")["memory.replay.size"] == 404)
+    # No return runs on from the old simulators' last steps into the new ones' first.
+    links = saved("out", "memory.replay.links")["memory.replay.links.following"]
+    assert np.all(links[:, 396:400] == 500)
+    assert np.any(links[:, 392:396] == np.arange(396, 400))
     assert results.metrics["updates"].max() == (404 - 40) // 4
     assert len(list(replay.iterdir())) == 2
 
 
-def test_a_folder_in_format_1_opens_and_resumes():
+@pytest.mark.reports
+def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
+    # The folder's first steps gave JAX's own keys to gymnax, so the fresh run below must too.
+    for name in ("CartPole-v1", "Pendulum-v1"):
+        monkeypatch.setattr(envs.make(f"gymnax/{name}", time_limit=50), "takes_any_key", False)
     shutil.copytree(ROOT / "tests/store/format-1", "old")
     before = ecjax.Results("old").metrics
     assert sorted(set(before["env"])) == [
@@ -256,9 +241,13 @@ def test_a_folder_in_format_1_opens_and_resumes():
     ]
     assert "surrogate" in str(resume("old"))
     assert ecjax.load_policy("old", 0)(np.zeros(4)) in (0, 1)
+    assert cli.run(["report", "old"]) == 0
+    # Repeating its command finds the same sweep, whatever settings have been added since.
+    assert ecjax.train("old/config.toml", out="old", progress=False).metrics.equals(before)
 
     after = resume("old", steps=600).metrics
     pd.testing.assert_frame_equal(after.query("step <= 400").reset_index(drop=True), before)
+    assert "after 600 steps" in Path("old/report/table.md").read_text(encoding="utf-8")
     fresh = ecjax.train("old/config.toml", out="fresh", progress=False)
     np.testing.assert_array_equal(after["updates"], fresh.metrics["updates"])
     np.testing.assert_allclose(after["mean_q"], fresh.metrics["mean_q"], rtol=1e-3, atol=1e-5)

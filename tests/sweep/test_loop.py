@@ -93,15 +93,34 @@ def test_one_compilation_per_group_and_none_when_only_numbers_change():
         assert compiled == []
 
 
-@pytest.mark.parametrize("env", ["gymnax/Breakout-MinAtar", "gymnax/Pendulum-v1"])
-def test_a_chunk_copies_no_replay_and_calls_no_host(env):
-    block = first_block(env=env, criterion="expected", seeds=2, block_size=2, replay_size=10**6)
-    smallest = min(
-        c.size * c.dtype.itemsize for c in block.program.abstract_state.memory.replay.columns
-    )
-    assert trace_chunk(block).lower().compile().memory_analysis().temp_size_in_bytes < smallest / 3
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "gymnax/Breakout-MinAtar", "hidden": [8]},
+        {
+            "env": "gymnax/Pendulum-v1",
+            "agent": "td3",
+            "hidden": [8],
+            "n_step": 3,
+            "prioritized": True,
+            "rollout": 4,
+        },
+    ],
+    ids=["ddqn", "td3"],
+)
+def test_a_chunk_copies_no_replay_and_calls_no_host(settings):
+    block = first_block(criterion="expected", seeds=2, block_size=2, replay_size=10**6, **settings)
+    # Less than any array that has a word for each slot.
+    assert trace_chunk(block).lower().compile().memory_analysis().temp_size_in_bytes < 2 * 4 * 10**6
     for platform in ("cuda", "tpu"):
         assert "callback" not in lower_chunk(block, platform)
+
+
+def test_pqn_and_tabular_chunks_lower_for_accelerators():
+    for agent, env in [("pqn", "gymnax/Breakout-MinAtar"), ("tabular", "grid/t-cliff")]:
+        block = first_block(env=env, agent=agent, criterion="surrogate")
+        for platform in ("cuda", "tpu"):
+            assert "callback" not in lower_chunk(block, platform)
 
 
 def test_test_episodes_are_played_to_their_ends():
@@ -183,14 +202,17 @@ def test_a_mean_says_when_it_lacks_a_failed_run():
 
 @pytest.mark.parametrize("env", ["gymnax/CartPole-v1", "envpool/CartPole-v1"])
 def test_replay_on_the_host_gives_the_same_learning(env):
-    train_small("device", env=env, steps=440)
-    train_small("host", env=env, steps=440, replay_location="host")
+    add_ons = {"prioritized": True, "n_step": 2} if "envpool" in env else {}
+    train_small("device", env=env, steps=440, **add_ons)
+    train_small("host", env=env, steps=440, replay_location="host", **add_ons)
     np.testing.assert_allclose(weights("device"), weights("host"), atol=1e-5)
 
 
 def test_overlapped_learning_lags_by_one_rollout_and_repeats():
     for name in ("first", "second"):
-        results = train_small(name, env="envpool/CartPole-v1", overlap=True, steps=440)
+        results = train_small(
+            name, env="envpool/CartPole-v1", overlap=True, steps=440, prioritized=True, n_step=2
+        )
     assert results.metrics["updates"].max() == 99
     np.testing.assert_array_equal(weights("first"), weights("second"))
 

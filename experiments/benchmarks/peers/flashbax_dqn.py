@@ -72,4 +72,4 @@ def advance(counted: Any) -> Any:
 
 first = jnp.int32(0), jax.jit(jax.vmap(init))(jax.random.split(jax.random.key(0), runs))
 first = jax.tree.map(jnp.copy, first)
-timing.report(advance, first, runs * ITERATIONS * num_envs, warm_calls=1)
+timing.report_jitted(advance, first, runs * ITERATIONS * num_envs)

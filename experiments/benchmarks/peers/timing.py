@@ -1,5 +1,6 @@
 """What the peers share: their arguments, and how they are timed and report."""
 
+import functools
 import json
 import sys
 import time
@@ -8,9 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-
-SECONDS = 10.0
+SECONDS = 3.0
 
 
 def workload() -> tuple[dict[str, Any], int]:
@@ -18,18 +17,31 @@ def workload() -> tuple[dict[str, Any], int]:
     return tomllib.loads(Path(sys.argv[1]).read_text()), int(sys.argv[2])
 
 
-def report(advance: Callable[[Any], Any], state: Any, steps_per_call: int, warm_calls: int) -> None:
-    """Compile, pass the start of learning, wait for the other processes, and time."""
+def report(advance: Callable[[], Any], steps_per_call: int) -> None:
+    """Make one call that compiles and passes the start of learning, and time the next ones."""
     began = time.perf_counter()
-    advance = jax.jit(advance, donate_argnums=0).lower(state).compile()
-    compiling = time.perf_counter() - began
-    for _ in range(warm_calls):
-        state = jax.block_until_ready(advance(state))
+    advance()
+    first_call = time.perf_counter() - began
     print("ready", flush=True)
     sys.stdin.readline()
 
     began, calls = time.perf_counter(), 0
     while time.perf_counter() - began < SECONDS:
-        state, calls = jax.block_until_ready(advance(state)), calls + 1
-    rate = calls * steps_per_call / (time.perf_counter() - began)
-    print(json.dumps({"steps_per_second": rate, "compile_seconds": compiling}))
+        advance()
+        calls += 1
+    per_call = (time.perf_counter() - began) / calls
+    compiling = max(first_call - per_call, 0)
+    print(json.dumps({"steps_per_second": steps_per_call / per_call, "compile_seconds": compiling}))
+
+
+def report_jitted(advance: Callable[[Any], Any], state: Any, steps_per_call: int) -> None:
+    import jax
+
+    # Compiled ahead, so that a changed weak type cannot put a compilation inside the timing.
+    executable = functools.cache(lambda: jax.jit(advance, donate_argnums=0).lower(state).compile())
+
+    def call() -> None:
+        nonlocal state
+        state = jax.block_until_ready(executable()(state))
+
+    report(call, steps_per_call)

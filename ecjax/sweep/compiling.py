@@ -1,0 +1,70 @@
+"""Compiling a function once per device, with the options that suit it on a CPU."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ecjax.sweep import loop
+from ecjax.sweep.recipe import Recipe
+
+Options = dict[str, Any]
+
+# Halves the time to compile, and slows learners by a fifth, so it is for code that runs rarely.
+QUICK: Options = {"xla_cpu_use_fusion_emitters": False}
+# Eigen beats the default library by a fifth on networks of Atari's size.
+EIGEN: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+# Otherwise barriers are dropped before fusion, which then repeats each random draw at every use.
+KEEP_BARRIERS: Options = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+# Compiling one MJX body takes gigabytes, so a machine with many cores must not do them all at once.
+_compiling = threading.Semaphore(2)
+
+
+def learning_options(recipe: Recipe) -> Options:
+    if recipe.agent == "tabular":
+        return KEEP_BARRIERS
+    return EIGEN if any(stride > 1 for _, _, stride in recipe.shapes.conv) else {}
+
+
+class Compiled:
+    """A function that is compiled once per device, however many threads ask for it at once."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        donate: tuple[int, ...] = (),
+        on_cpu: Options | None = None,
+    ) -> None:
+        def typed(*args: Any) -> Any:
+            return loop.strongly_typed(function(*args))
+
+        typed.__name__ = getattr(function, "func", function).__name__
+        self.jitted = jax.jit(typed, donate_argnums=donate)
+        self._on_cpu = on_cpu or {}
+        self._executables: dict[Any, Callable[..., Any]] = {}
+        self._lock = threading.Lock()
+
+    def prepare(self, device: Any, *args: Any) -> Callable[..., Any]:
+        if device not in self._executables:
+            with self._lock, _compiling, jax.default_device(device):
+                if device not in self._executables:
+                    wanted = self._on_cpu.items() if device.platform == "cpu" else ()
+                    options = {name: value for name, value in wanted if _is_known(name, value)}
+                    self._executables[device] = self.jitted.lower(*args).compile(options)
+        return self._executables[device]
+
+    def __call__(self, device: Any, *args: Any) -> Any:
+        return self.prepare(device, *args)(*args)
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    """XLA drops options between releases, and these only save time."""
+    try:
+        jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

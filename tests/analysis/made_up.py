@@ -1,0 +1,49 @@
+"""Sweep folders with real plans and chosen scores, so that reports can be checked exactly."""
+
+import dataclasses
+
+import numpy as np
+
+from ecjax.config import parse
+from ecjax.store import metrics
+from ecjax.store.folder import Folder
+from ecjax.sweep import hardware, launch
+from ecjax.sweep.plan import make_plan
+
+BONUS = {"baseline": 0, "expected": 10, "surrogate": -1}
+
+
+def by_criterion(settings, seed, step):
+    return step + seed * (1 + BONUS[settings["criterion"]])
+
+
+def sweep(out, score=by_criterion, reached=lambda run: None, failed=(), **settings):
+    """`reached(run)` is the last step that a run has logged, if it is not finished."""
+    common = {"env": "grid/t-cliff", "steps": 400, "log_every": 100, "test_every": 200}
+    plan = make_plan(parse.from_table(common | settings))
+    rows = []
+    for run in plan.runs:
+        given = plan.variant(run).settings
+        last = given["steps"] if reached(run) is None else reached(run)
+        steps = np.arange(given["log_every"], last + 1, given["log_every"])
+        own = np.full(len(steps), np.nan, metrics.ROW)
+        own["run"], own["step"], own["updates"], own["invalid_steps"] = run, steps, steps, 0
+        own["train_return"] = score(given, plan.seed(run), steps)
+        own["test_return"] = np.where(steps % given["test_every"], np.nan, 2 * own["train_return"])
+        if run in failed:
+            own["failed_step"][1:], own["train_return"][1:], own["test_return"][1:] = (
+                150,
+                np.nan,
+                np.nan,
+            )
+        rows.append(own)
+    manifest = dataclasses.replace(
+        launch._manifest(plan, []),
+        sittings=[launch._sitting(plan, hardware.detect(), resumed=False)],
+        finished=all(reached(run) is None for run in plan.runs),
+    )
+    folder = Folder(out)
+    folder.path.mkdir()
+    folder.write_settings(manifest)
+    metrics.write(folder, manifest, rows)
+    return folder

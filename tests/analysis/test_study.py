@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ecjax import InputError
+from ecjax.analysis import study, summary, wording
+from tests.analysis.made_up import sweep
+
+
+def table_and_text(*folders):
+    found = study.load(folders)
+    return summary.summarize(found), " ".join(summary.render(found).split())
+
+
+def test_shards_and_added_seeds_merge_and_a_duplicate_counts_once():
+    whole, _ = table_and_text(sweep("whole", seeds=6))
+    shards = [sweep(f"shard{i}", seeds=4, shard=f"{i}/2") for i in range(2)]
+    more = sweep("more", seeds=3, seed_start=3, block_size=1, dueling=False)
+    merged, text = table_and_text(*shards, more)
+    pd.testing.assert_frame_equal(merged, whole)
+    assert "3 duplicate run(s) count once" in text
+    assert "missing" not in text
+    assert "differ in their scores" not in text
+
+
+def test_copies_that_differ_are_reported_and_the_first_counts():
+    table, text = table_and_text(sweep("a", lambda *_: 1), sweep("b", lambda *_: 2))
+    assert (table["train_return"] == 1).all()
+    assert "15 of them differ" in text
+
+
+def test_a_missing_shard_is_named():
+    _, text = table_and_text(sweep("shard", seeds=4, shard="0/2"))
+    assert "6 run(s) are missing" in text
+    assert "expected, α = 0.1 (seed 2 to 3)" in text
+    assert "surrogate, α = 0.1 (seed 0 to 3)" in text
+
+
+@pytest.mark.parametrize(
+    "change", [{"steps": 600}, {"gamma": 0.5}, {"n_step": 3}, {"agent": "pqn"}], ids=str
+)
+def test_other_settings_or_lengths_are_neither_pooled_nor_paired(change):
+    first = sweep("first", seeds=2, criterion=["baseline", "expected"])
+    table, _ = table_and_text(first, sweep("other", seeds=3, criterion="expected", **change))
+    assert table["seeds"].tolist() == [2, 2, 3]
+    assert table["train_gain_n"].tolist() == [0, 2, 0]
+    assert table.iloc[-1][list(change)].to_dict() == change
+
+
+def test_a_changed_map_is_not_pooled():
+    folders = []
+    for number, text in enumerate(["S.\nCG", "S.\n.G"]):
+        Path("map.txt").write_text(text)
+        folders.append(sweep(f"out{number}", env="grid/map.txt", seed_start=5 * number))
+    assert table_and_text(*folders)[0]["seeds"].tolist() == [5] * 6
+
+
+def test_a_running_sweep_is_scored_at_one_step():
+    table, text = table_and_text(
+        sweep("out", seeds=2, reached=[400, 400, 300, 400, 300, 0].__getitem__)
+    )
+    np.testing.assert_array_equal(table["train_return"], [300.5, 305.5, 300])
+    np.testing.assert_array_equal(table["test_return"], [401, 411, 400])
+    assert "after 300 steps" in text
+    assert "not finished" in text
+    assert "surrogate, α = 0.1 (seed 1)" in text
+
+
+def test_seeds_still_running_do_not_hold_back_finished_ones():
+    later = sweep("later", seeds=1, seed_start=5, reached=lambda run: 100)
+    table, text = table_and_text(sweep("done"), later)
+    assert table[["seeds", "step"]].to_numpy().tolist() == [[5, 400]] * 3
+    assert "3 run(s) are not finished, and left out" in text
+
+
+def test_scores_are_final_not_best_and_a_failed_run_has_none():
+    table, text = table_and_text(
+        sweep("out", lambda _, seed, step: seed - step, seeds=2, failed=[1])
+    )
+    assert table["train_return"].tolist() == [-400, -399.5, -399.5]
+    assert table["test_return_n"].tolist() == [1, 2, 2]
+    assert table["train_gain_n"].tolist() == [0, 1, 1]
+    assert "1 at step 150" in text
+
+
+def test_a_sweep_without_rows_is_refused():
+    with pytest.raises(InputError, match="no results yet"):
+        study.load([sweep("out", reached=lambda run: 0)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "marked"),
+    [
+        ({"agent": "ddqn"}, False),
+        ({"agent": "ddqn", "n_step": 3, "cut_returns": True}, False),
+        ({"agent": "ddqn", "n_step": 3, "cut_returns": False}, True),
+        ({"agent": "pqn", "trace_decay": 0.5, "cut_returns": True}, False),
+        ({"agent": "pqn", "trace_decay": 0.5, "cut_returns": False}, True),
+        ({"agent": "td3", "smoothing": 0.2}, True),
+        ({"agent": "td3", "smoothing": 0.0}, False),
+        ({"agent": "ddpg", "n_step": 2}, True),
+    ],
+)
+def test_partly_conscious_baselines_are_marked(settings, marked):
+    assert wording.criterion(settings | {"criterion": "baseline"}) == "baseline" + "†" * marked
+    assert wording.criterion(settings | {"criterion": "expected"}) == "expected"
