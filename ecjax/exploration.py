@@ -40,20 +40,20 @@ def perturb_discrete(
     `alpha` is a scalar or `[...]`. `base_policy` holds probabilities, `[A]` or `[..., A]`, and is
     uniform by default.
     """
-    _check_alpha(alpha, chosen.shape)
+    check_alpha(alpha, chosen.shape)
     perturbed, uniform = _coin_and_uniform(key, chosen.shape, alpha)
     if base_policy is None:
         drawn = _uniform_action(uniform, num_actions)
     else:
-        drawn = categorical(uniform, _base_policy(base_policy, (*chosen.shape, num_actions)))
+        drawn = categorical(uniform, checked_base_policy(base_policy, (*chosen.shape, num_actions)))
     return Action(chosen, jnp.where(perturbed, drawn, chosen), perturbed)
 
 
 def mixture_policy(policy: Array, alpha: ArrayLike, base_policy: ArrayLike | None = None) -> Array:
     """The probabilities `[..., A]` with which actions are executed: (1 − α) π + α π0."""
-    _check_alpha(alpha, policy.shape[:-1])
+    check_alpha(alpha, policy.shape[:-1])
     alpha = jnp.broadcast_to(jnp.asarray(alpha), policy.shape[:-1])[..., None]
-    base = 1 / policy.shape[-1] if base_policy is None else _base_policy(base_policy, policy.shape)
+    base = 1 / policy.shape[-1] if base_policy is None else checked_base_policy(base_policy, policy.shape)
     return (1 - alpha) * policy + alpha * base
 
 
@@ -112,13 +112,13 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, int | float | np.ndarray | np.number)
 
 
-def _check_alpha(alpha: ArrayLike, batch_shape: tuple[int, ...]) -> None:
+def check_alpha(alpha: ArrayLike, batch_shape: tuple[int, ...]) -> None:
     check_shape("alpha", alpha, batch_shape, ())
     if _is_plain(alpha) and not np.all((np.asarray(alpha) >= 0) & (np.asarray(alpha) <= 1)):
         raise ValueError(f"alpha must lie in [0, 1], got {alpha}")
 
 
-def _base_policy(probabilities: ArrayLike, shape: tuple[int, ...]) -> Array:
+def checked_base_policy(probabilities: ArrayLike, shape: tuple[int, ...]) -> Array:
     check_shape("base_policy", probabilities, shape, shape[-1:])
     if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(probabilities)):
         plain = np.asarray(probabilities)

@@ -88,7 +88,7 @@ def surrogate_q_learning(
         rare falls that this error has to average.
     """
     exploration.check_shape("q_t_value", jnp.asarray(q_t_value), jnp.asarray(q_tm1).shape)
-    v_t = action_value(*_greedy(q_t_value, q_t_selector))
+    v_t = _pick(*_greedy(q_t_value, q_t_selector))
     return _td_error(action_value(q_tm1, a_chosen), r_t, discount_t, v_t)
 
 
@@ -100,10 +100,16 @@ def mixture_value(
 ) -> Array:
     """A state's value under α-noise: (1 − α) Q(argmax `q_selector`) + α Σ_b π0(b) Q(b)."""
     q_value, greedy = _greedy(q_value, q_selector)
-    chosen = jax.nn.one_hot(greedy, q_value.shape[-1], dtype=jnp.result_type(q_value, float))
-    played = exploration.mixture_policy(chosen, alpha, base_policy)
-    # An action that is never played may be masked with -inf.
-    return jnp.sum(played * jnp.where(played == 0, 0, q_value), axis=-1)
+    exploration.check_alpha(alpha, greedy.shape)
+    if base_policy is None:
+        # On a CPU a product is faster than a sum along short rows.
+        count = q_value.shape[-1]
+        drawn = jnp.dot(q_value, jnp.full(count, 1 / count), precision="highest")
+    else:
+        shares = exploration.checked_base_policy(base_policy, q_value.shape)
+        drawn = jnp.sum(_share_of(shares, q_value), axis=-1)
+    alpha = jnp.asarray(alpha)
+    return _share_of(1 - alpha, _pick(q_value, greedy)) + _share_of(alpha, drawn)
 
 
 def action_value(q: ArrayLike, action: ArrayLike) -> Array:
@@ -111,10 +117,8 @@ def action_value(q: ArrayLike, action: ArrayLike) -> Array:
     q, action = jnp.asarray(q), jnp.asarray(action)
     exploration.check_shape("the action", action, q.shape[:-1])
     chex.assert_type(action, int, custom_message="actions must be integers")
-    # A mask, because the gradient of a gather is a scatter, which is slow.
-    mask = jax.nn.one_hot(action.astype(jnp.int32), q.shape[-1], dtype=bool)
-    in_range = (action >= 0) & (action.astype(jnp.int32) < q.shape[-1])
-    return jnp.where(in_range, jnp.sum(jnp.where(mask, q, 0), axis=-1), jnp.nan)
+    action = action.astype(jnp.int32)
+    return jnp.where((action >= 0) & (action < q.shape[-1]), _pick(q, action), jnp.nan)
 
 
 def lambda_returns(
@@ -338,6 +342,15 @@ def _greedy(q_value: ArrayLike, q_selector: ArrayLike) -> tuple[Array, Array]:
     q_value, q_selector = jnp.asarray(q_value), jnp.asarray(q_selector)
     exploration.check_shape("q_t_selector", q_selector, q_value.shape)
     return q_value, jnp.argmax(q_selector, axis=-1)
+
+
+def _pick(q: Array, action: Array) -> Array:
+    return jnp.take_along_axis(q, action[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def _share_of(share: Array, value: Array) -> Array:
+    """An action that is never played may be masked with -inf."""
+    return share * jnp.where((share == 0) & ~jnp.isfinite(value), 0, value)
 
 
 def _along(r_t: Array, name: str, value: ArrayLike) -> Array:

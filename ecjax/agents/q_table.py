@@ -110,7 +110,6 @@ def tabular(
         if q_alpha is not None:
             assert step.action.perturbed is not None
             sample = step.reward + discount * jnp.max(q_alpha[step.next_obs], axis=-1)
-            sample = jax.lax.optimization_barrier(sample)
             chosen = jax.nn.one_hot(step.action.chosen, num_actions, dtype=bool)
             goal = jnp.where(chosen | step.action.perturbed[:, None], sample[:, None], row)
             moved = q_alpha[step.obs] + row_rate * (goal - q_alpha[step.obs])

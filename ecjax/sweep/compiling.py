@@ -12,8 +12,10 @@ from ecjax.sweep.recipe import Recipe
 
 Options = dict[str, Any]
 
-# Halves the time to compile, and slows learners by a fifth, so it is for code that runs rarely.
+# Compiles physics in half the time. It would slow learners by a fifth.
 QUICK: Options = {"xla_cpu_use_fusion_emitters": False}
+# Compiles ten times sooner, for code that runs once.
+UNOPTIMIZED: Options = QUICK | {"xla_backend_optimization_level": 0}
 # Eigen beats the default library by a fifth on networks of Atari's size.
 EIGEN: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 # Otherwise barriers are dropped before fusion, which then repeats each random draw at every use.

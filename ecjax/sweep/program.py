@@ -11,7 +11,7 @@ from jax import Array
 
 from ecjax.envs import JaxEnv, Pool
 from ecjax.sweep import evaluation, loop, tally
-from ecjax.sweep.compiling import QUICK, Compiled, learning_options
+from ecjax.sweep.compiling import QUICK, UNOPTIMIZED, Compiled, learning_options
 from ecjax.sweep.loop import Actor, Errors, Learner, Memory, PureStages, Rollout, State
 from ecjax.sweep.numbers import Traced
 from ecjax.sweep.recipe import Recipe
@@ -54,7 +54,8 @@ class Program:
             return jax.vmap(one_run, (stages.learner_axes,))(learner)
 
         learning = learning_options(recipe)
-        self.init = Compiled(stages.init, on_cpu=QUICK)
+        testing = QUICK if recipe.spec.family == "body" else learning
+        self.init = Compiled(stages.init, on_cpu=UNOPTIMIZED)
         self.init_memory = Compiled(stages.init_memory)
         self.chunk = Compiled(chunk, donate=(0,), on_cpu=learning)
         self.act = Compiled(act, on_cpu=learning)
@@ -64,10 +65,10 @@ class Program:
         self.sample = Compiled(stages.sample)
         self.learn = Compiled(stages.learn, donate=(0,), on_cpu=learning)
         self.reprioritize = Compiled(stages.reprioritize, donate=(0,))
-        self.is_finite = Compiled(is_finite, on_cpu=QUICK)
+        self.is_finite = Compiled(is_finite)
         self.test_keys = Compiled(evaluation.first_keys)
         self.test_act = Compiled(test_act)
-        self.test = Compiled(functools.partial(evaluation.play_on_device, stages), on_cpu=QUICK)
+        self.test = Compiled(functools.partial(evaluation.play_on_device, stages), on_cpu=testing)
         self.policy_tables = Compiled(functools.partial(evaluation.policy_tables, stages))
 
     @functools.cached_property

@@ -1,8 +1,9 @@
 """A virtual environment for each peer, made on first use."""
 
+import re
 import subprocess
 import venv
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 HOME = Path(__file__).resolve().parent / ".peers"
@@ -14,6 +15,9 @@ def _as_here(*names: str) -> list[str]:
 
 def requirements(peer: str) -> list[str]:
     jax = _as_here("jax", "jaxlib", "flax", "optax")
+    # The peers get the accelerator that ecjax has.
+    jax += _as_here(*sorted(d.name for d in distributions() if re.match("jax.cuda|libtpu", d.name)))
+    jax = [pin.replace("plugin==", "plugin[with-cuda]==") for pin in jax]
     brax = _as_here("brax", "mujoco", "mujoco-mjx")
     baselines = ["stable-baselines3==2.9.*", "torch==2.13.0"]
     return {

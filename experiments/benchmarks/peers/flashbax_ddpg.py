@@ -35,7 +35,9 @@ class Critic(nn.Module):
 
 
 actor, critic = Actor(), Critic()
-optimizer = optax.partition({"actor": optax.adam(1e-4), "critic": optax.adam(1e-3)}, lambda p: {k: k for k in p})
+optimizer = optax.partition(
+    {"actor": optax.adam(1e-4), "critic": optax.adam(1e-3)}, lambda p: {k: k for k in p}
+)
 buffer = flashbax.make_item_buffer(
     settings["replay_size"], 1, settings["batch_size"], add_batches=True
 )

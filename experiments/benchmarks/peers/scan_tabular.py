@@ -10,7 +10,9 @@ import timing
 
 STEPS = 1000
 GAMMA = 0.99
-CELLS = np.array([list(row) for row in ["....#####...", "....#####...", ".ggg........", "SCCCCCCCCCCG"]])
+CELLS = np.array(
+    [list(row) for row in ["....#####...", "....#####...", ".ggg........", "SCCCCCCCCCCG"]]
+)
 
 settings, runs = timing.workload()
 alpha, rate = settings["alpha"], settings["learning_rate"]

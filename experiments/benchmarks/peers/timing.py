@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-SECONDS = 3.0
+SECONDS = 5.0
 
 
 def workload() -> tuple[dict[str, Any], int]:
@@ -18,20 +18,19 @@ def workload() -> tuple[dict[str, Any], int]:
 
 
 def report(advance: Callable[[], Any], steps_per_call: int) -> None:
-    """Make one call that compiles and passes the start of learning, and time the next ones."""
+    """Make a call that compiles and passes the start of learning; then time once per input line."""
     began = time.perf_counter()
     advance()
     first_call = time.perf_counter() - began
     print("ready", flush=True)
-    sys.stdin.readline()
-
-    began, calls = time.perf_counter(), 0
-    while time.perf_counter() - began < SECONDS:
-        advance()
-        calls += 1
-    per_call = (time.perf_counter() - began) / calls
-    compiling = max(first_call - per_call, 0)
-    print(json.dumps({"steps_per_second": steps_per_call / per_call, "compile_seconds": compiling}))
+    for _ in sys.stdin:
+        began, calls = time.perf_counter(), 0
+        while time.perf_counter() - began < SECONDS:
+            advance()
+            calls += 1
+        per_call = (time.perf_counter() - began) / calls
+        reading = {"steps/s": steps_per_call / per_call, "compile s": max(first_call - per_call, 0)}
+        print(json.dumps(reading), flush=True)
 
 
 def report_jitted(advance: Callable[[Any], Any], state: Any, steps_per_call: int) -> None:
