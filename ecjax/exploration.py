@@ -53,7 +53,11 @@ def mixture_policy(policy: Array, alpha: ArrayLike, base_policy: ArrayLike | Non
     """The probabilities `[..., A]` with which actions are executed: (1 − α) π + α π0."""
     check_alpha(alpha, policy.shape[:-1])
     alpha = jnp.broadcast_to(jnp.asarray(alpha), policy.shape[:-1])[..., None]
-    base = 1 / policy.shape[-1] if base_policy is None else checked_base_policy(base_policy, policy.shape)
+    base = (
+        1 / policy.shape[-1]
+        if base_policy is None
+        else checked_base_policy(base_policy, policy.shape)
+    )
     return (1 - alpha) * policy + alpha * base
 
 
@@ -143,9 +147,13 @@ def _uniform_action(uniform: Array, num_actions: int) -> Array:
 
 def categorical(uniform: Array, weights: Array) -> Array:
     """The index `[...]` that a uniform draw picks among `weights` `[..., A]`. Zeros never win."""
-    weights = weights.astype(jnp.float32)
-    edges = jnp.cumsum(weights, axis=-1)
-    starts = jnp.concatenate([jnp.zeros_like(edges[..., :1]), edges[..., :-1]], axis=-1)
-    reached = (starts <= uniform[..., None] * edges[..., -1:]) & (weights > 0)
+    weights, count = weights.astype(jnp.float32), weights.shape[-1]
+    # A CPU takes a short running sum much faster as a product.
+    if count <= 64:
+        starts = jnp.dot(weights, np.tri(count, k=-1, dtype=np.float32).T, precision="highest")
+    else:
+        starts = jnp.cumsum(jnp.roll(weights.at[..., -1].set(0), 1, axis=-1), axis=-1)
+    total = starts[..., -1:] + weights[..., -1:]
+    reached = (starts <= uniform[..., None] * total) & (weights > 0)
     index = jax.lax.broadcasted_iota(jnp.int32, reached.shape, reached.ndim - 1)
     return jnp.max(jnp.where(reached, index, 0), axis=-1)

@@ -44,29 +44,36 @@ matmul.defvjp(lambda x, kernel: (matmul(x, kernel), (x, kernel)), _matmul_backwa
 
 
 @jax.custom_vjp
-def standardize(x: Array) -> Array:
-    """Give the last axis a mean of 0 and a variance of 1."""
-    return _standardize_forward(x)[0]
+def layer_norm(x: Array, scale: Array, bias: Array) -> Array:
+    """Give each row of a matrix a mean of 0 and a variance of 1, then scale and shift it."""
+    return _layer_norm_forward(x, scale, bias)[0]
 
 
-def _standardize_forward(x: Array) -> tuple[Array, tuple[Array, Array]]:
+def _layer_norm_forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
     centred = x - _row_mean(x)
-    scale = jax.lax.rsqrt(_row_mean(centred**2) + NORM_EPSILON)
-    return centred * scale, (centred * scale, scale)
+    shrink = jax.lax.rsqrt(_row_mean(centred**2) + NORM_EPSILON)
+    unit = centred * shrink
+    return unit * scale[None] + bias[None], (unit, shrink, scale)
 
 
-def _standardize_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
-    result, scale = saved
-    return ((grad - _row_mean(grad) - result * _row_mean(grad * result)) * scale,)
+def _layer_norm_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, ...]:
+    unit, shrink, scale = saved
+    along = grad * unit
+    by_x = grad * scale[None] - _row_mean(grad, scale) - unit * _row_mean(along, scale)
+    return by_x * shrink, _column_sum(along), _column_sum(grad)
 
 
-standardize.defvjp(_standardize_forward, _standardize_backward)
+layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
 
 
-def _row_mean(x: Array) -> Array:
-    # On a CPU a product is faster than a sum along short rows.
-    weights = _hold(jnp.full((x.shape[-1], 1), 1 / x.shape[-1], x.dtype))
-    return jnp.dot(x, weights, precision="highest")
+# On a CPU these products are several times as fast as the sums that they stand for.
+def _row_mean(x: Array, weights: Array | None = None) -> Array:
+    weights = _hold(jnp.ones(x.shape[1], x.dtype)) if weights is None else weights
+    return jnp.dot(x, weights / x.shape[1], precision="highest")[:, None]
+
+
+def _column_sum(x: Array) -> Array:
+    return jnp.dot(_hold(jnp.ones(len(x), x.dtype)), x, precision="highest")
 
 
 def convolve(images: Array, kernel: Array, bias: Array, stride: int) -> Array:

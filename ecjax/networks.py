@@ -36,8 +36,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: Array) -> Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], jnp.float32)
-        rows = layers.standardize(x.reshape(-1, x.shape[-1]))
-        return (rows * scale[None] + bias[None]).reshape(x.shape)
+        return layers.layer_norm(x.reshape(-1, x.shape[-1]), scale, bias).reshape(x.shape)
 
 
 class Encoder(nn.Module):

@@ -33,6 +33,17 @@ def _no_pictures_unless_marked(request, monkeypatch):
 
 
 @pytest.fixture
+def unoptimized(monkeypatch):
+    """For sweeps that take far longer to compile than to run."""
+    from ecjax.sweep.compiling import UNOPTIMIZED, Compiled
+
+    def compile_quickly(function, donate=(), on_cpu=None):
+        return Compiled(function, donate, (on_cpu or {}) | UNOPTIMIZED)
+
+    monkeypatch.setattr("ecjax.sweep.program.Compiled", compile_quickly)
+
+
+@pytest.fixture
 def no_rank_promotion():
     with jax.numpy_rank_promotion("raise"):
         yield

@@ -101,6 +101,7 @@ def test_a_folder_with_the_users_own_files_is_left_alone(capsys):
 def test_the_command_end_to_end_and_its_configuration_fed_back(capsys):
     out, _ = finish(start("train", *flags(SMALL), "--alpha", "0.1", "0.3"))
     (folder,) = Path("runs").iterdir()
+    assert "Against the baseline" in (folder / "report.html").read_text(encoding="utf-8")
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     rows = pd.read_csv(folder / "metrics.csv")
     assert list(rows)[:8] == [

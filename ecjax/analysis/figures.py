@@ -111,5 +111,6 @@ def _draw_lines(
             axes.vlines(curve.index, mean - spread, mean + spread, color=colour, alpha=0.4)
     if is_curve:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set_xlim(0, 1.03 * panel["x"].max())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)

@@ -23,7 +23,7 @@ MUJOCO = {
     "InvertedPendulum": "694±109 882±33 998±3 999±2 1000±0 1000±0",
     "Walker2d": "1722±170 2144±145 2587±214 3031±298 3315±147 3501±240",
 }
-# Scores of random play and of a human tester, as Wang et al. (2016) give them.
+# Scores of random play and of a human tester, as DeepMind's dqn_zoo lists them.
 RANDOM_AND_HUMAN = {
     "envpool/Breakout-v5": (1.7, 30.5),
     "envpool/FishingDerby-v5": (-91.7, -38.7),

@@ -107,7 +107,7 @@ def across_tasks(study: Study) -> Table | None:
                     name = wording.label(variant, other_axes + design.line_axes)
                     rows.append([name, phase, *_aggregates(line)])
     scale = (
-        "0 is random play and 1 a human tester (Wang et al., 2016)"
+        "0 is random play and 1 a human tester (scores from DeepMind's dqn_zoo)"
         if is_atari
         else "0 and 1 are each environment's lowest and highest final score in this report"
     )

@@ -34,7 +34,7 @@ def label(variant: Settings, axes: Sequence[str]) -> str:
     return ", ".join(
         shown[axis]
         if axis in ("env", "agent", "criterion", LIBRARY)
-        else f"{SYMBOLS.get(axis, axis)} = {shown[axis]}"
+        else f"{SYMBOLS.get(axis) or axis.removeprefix('surrogate_')} = {shown[axis]}"
         for axis in axes
         if axis in shown
     )

@@ -77,12 +77,13 @@ BY_AGENT_AND_FAMILY: dict[tuple[str, str], dict[str, Any]] = {
     ("td3", "vector"): {"steps": 50_000, "warmup_steps": 1000, "replay_size": 100_000},
     ("td3", "image"): {"replay_size": 100_000, "normalize_obs": False},
     ("pqn", "image"): {
-        "steps": 5_000_000,
+        "steps": 2_000_000,
         "hidden": (128,),
         "batch_size": 128,
+        "learning_rate": 5e-4,
         "trace_decay": 0.65,
     },
-    # The settings of Gallici et al., but for the length and the optimiser.
+    # As in purejaxql, PQN's own code, but for the optimiser.
     ("pqn", "atari"): {
         "steps": 10_000_000,
         "num_envs": 128,

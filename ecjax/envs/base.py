@@ -141,7 +141,7 @@ def rendering() -> Iterator[None]:
     except Exception as error:
         raise InputError(
             f"the task cannot render here: {error}; install what it needs (without a display, "
-            "MuJoCo needs EGL and MUJOCO_GL=egl), or leave --video out"
+            "Brax needs EGL and MUJOCO_GL=egl), or leave --video out"
         ) from error
 
 

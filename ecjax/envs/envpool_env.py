@@ -1,5 +1,8 @@
 """envpool's Atari, Gymnasium MuJoCo and classic-control tasks."""
 
+import subprocess
+import sys
+import tempfile
 import warnings
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 from envpool.registration import registry
 
 from ecjax.envs.base import HostEnv, Pool, TimeStep, make_spec, rendering
+from ecjax.errors import InputError
 
 FAMILIES = {
     "envpool.atari": "atari",
@@ -57,6 +61,8 @@ class EnvpoolEnv(HostEnv):
         self.details = {"library": "envpool", "version": envpool.__version__, **self._options}
 
     def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
+        if render and self.spec.family == "body":
+            _check_opengl(self._name)
         options = self._options | ({"render_mode": "rgb_array"} if render else {})
         pool = envpool.make_gymnasium(
             self._name, num_envs=len(seeds), seed=seeds, num_threads=threads, **options
@@ -64,6 +70,21 @@ class EnvpoolEnv(HostEnv):
         with warnings.catch_warnings(action="ignore"):
             pool.observation_space  # noqa: B018 (the first use warns, as above)
         return EnvpoolPool(pool, self.spec.obs_dtype, self.spec.family == "atari")
+
+
+def _check_opengl(name: str) -> None:
+    """Without OpenGL, envpool's MuJoCo ends the process, so another one tries first."""
+    trial = (
+        "import envpool, sys; pool = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); "
+        "pool.reset(); pool.render()"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        done = subprocess.run([sys.executable, "-c", trial, name], cwd=scratch, capture_output=True)
+    if done.returncode:
+        raise InputError(
+            f"envpool/{name} cannot render here, for lack of OpenGL; install EGL and set "
+            "LD_PRELOAD='libEGL.so.1 libGL.so.1', or leave --video out"
+        )
 
 
 class EnvpoolPool(Pool):

@@ -88,7 +88,7 @@ class GymnaxEnv(JaxEnv):
         from matplotlib import colormaps, pyplot
 
         for state, obs in episode:
-            if hasattr(self._env, "render"):
+            if self.spec.family != "image":
                 with rendering():
                     figure, _ = self._env.render(jax.tree.map(jnp.asarray, state), self._params)
                 figure.canvas.draw()

@@ -18,7 +18,7 @@ QUICK: Options = {"xla_cpu_use_fusion_emitters": False}
 UNOPTIMIZED: Options = QUICK | {"xla_backend_optimization_level": 0}
 # Eigen beats the default library by a fifth on networks of Atari's size.
 EIGEN: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-# Otherwise barriers are dropped before fusion, which then repeats each random draw at every use.
+# Otherwise barriers are dropped before fusion, which repeats draws and norms at every use.
 KEEP_BARRIERS: Options = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 # Compiling one MJX body takes gigabytes, so a machine with many cores must not do them all at once.
@@ -26,9 +26,10 @@ _compiling = threading.Semaphore(2)
 
 
 def learning_options(recipe: Recipe) -> Options:
-    if recipe.agent == "tabular":
-        return KEEP_BARRIERS
-    return EIGEN if any(stride > 1 for _, _, stride in recipe.shapes.conv) else {}
+    is_large = any(stride > 1 for _, _, stride in recipe.shapes.conv)
+    return (EIGEN if is_large else {}) | (
+        KEEP_BARRIERS if recipe.agent in ("tabular", "pqn") else {}
+    )
 
 
 class Compiled:
@@ -53,8 +54,7 @@ class Compiled:
         if device not in self._executables:
             with self._lock, _compiling, jax.default_device(device):
                 if device not in self._executables:
-                    wanted = self._on_cpu.items() if device.platform == "cpu" else ()
-                    options = {name: value for name, value in wanted if _is_known(name, value)}
+                    options = known(self._on_cpu) if device.platform == "cpu" else {}
                     self._executables[device] = self.jitted.lower(*args).compile(options)
         return self._executables[device]
 
@@ -62,9 +62,13 @@ class Compiled:
         return self.prepare(device, *args)(*args)
 
 
+def known(options: Options) -> Options:
+    """XLA drops options between releases, and these only save time."""
+    return {name: value for name, value in options.items() if _is_known(name, value)}
+
+
 @functools.cache
 def _is_known(name: str, value: Any) -> bool:
-    """XLA drops options between releases, and these only save time."""
     try:
         jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:

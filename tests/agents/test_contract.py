@@ -23,13 +23,16 @@ AGENTS = {
     "ddqn with add-ons": DDQN | ADD_ONS | {"dueling": True},
     "pqn": Q_NETWORK | {"agent": "pqn", "num_envs": 2, "rollout": 4, "batch_size": 4},
     "ddpg": DDPG | {"agent": "ddpg"},
-    "td3 with add-ons": DDPG | ADD_ONS | {"agent": "td3", "learning_starts": 0, "explore_final": 0.5},
+    "td3 with add-ons": DDPG
+    | ADD_ONS
+    | {"agent": "td3", "learning_starts": 0, "explore_final": 0.5},
     "tabular": {"agent": "tabular", "explore_final": 0.5},
 }
 SMALL_CLIFF = "....\nSCCG\n\nalpha:\n0.5 0.1 0.4 0.2\n0.3 0 0 0\n"
 
 
 @pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.usefixtures("unoptimized")
 def test_time_limits_bootstrap_and_terminations_do_not(name):
     settings = QUICK | AGENTS[name] | {"steps": 4000, "log_every": 400, "seeds": 2, "gamma": 0.9}
     actions = probes.box if settings["agent"] in CONTINUOUS else probes.two
@@ -100,7 +103,14 @@ def learned_tables(cliff, **settings):
 
 REPLAY = {"batch_size": 128, "replay_size": 200_000, "steps": 120_000, "explore_final": 1.0}
 # Long rollouts, since each one's end cuts the returns too.
-ON_POLICY = {"agent": "pqn", "num_envs": 4, "rollout": 256, "steps": 1_000_000, "batch_size": 256, "trace_decay": 0.8}
+ON_POLICY = {
+    "agent": "pqn",
+    "num_envs": 4,
+    "rollout": 256,
+    "steps": 1_000_000,
+    "batch_size": 256,
+    "trace_decay": 0.8,
+}
 
 
 @pytest.mark.parametrize("add_ons", [{}, {"prioritized": True, "dueling": True}], ids=str)

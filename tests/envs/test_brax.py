@@ -8,6 +8,7 @@ from brax.envs.base import Env, State
 import ecjax
 from ecjax import InputError, envs
 from ecjax.envs.brax_env import BraxEnv
+from ecjax.sweep.compiling import UNOPTIMIZED, known
 from tests.helpers import (
     assert_same_metrics,
     compilations,
@@ -18,7 +19,10 @@ from tests.helpers import (
     weights,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("unoptimized"),
+]
 TINY = {"criterion": "surrogate", "hidden": [8], "rollout": 10, "replay_size": 400, "batch_size": 8}
 
 
@@ -35,6 +39,10 @@ class Drift(Env):
         return state.replace(obs=obs, reward=obs[0] * 0 + 1)
 
 
+def quick_jit(function, **options):
+    return jax.jit(function, compiler_options=known(UNOPTIMIZED), **options)
+
+
 def rollout(env, actions, key=0):
     keys = jax.random.split(jax.random.key(key), actions.shape[1])
     state, first = env.reset(keys)
@@ -45,7 +53,7 @@ def rollout(env, actions, key=0):
 def test_final_observations_are_real_and_starts_are_fresh():
     env = envs.make("brax/inverted_pendulum", backend="positional", time_limit=12)
     actions = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (60, 2, 1))
-    _, steps = jax.device_get(jax.jit(lambda: rollout(env, actions))())
+    _, steps = jax.device_get(quick_jit(lambda: rollout(env, actions))())
     np.testing.assert_array_equal(steps.terminated, np.abs(steps.final_obs[..., 1]) > 0.2)
     assert steps.terminated[:, 0].any()
     assert np.flatnonzero(steps.ended[:, 1] & ~steps.terminated[:, 1]).tolist() == [
@@ -98,7 +106,7 @@ def test_a_nan_step_is_counted_and_kept_out_of_learning():
 def test_the_other_back_ends_and_the_action_bounds():
     for backend in ("generalized", "spring"):
         env = envs.make("brax/inverted_pendulum", backend=backend)
-        _, steps = jax.jit(rollout, static_argnums=0)(env, jnp.ones((20, 1, 1)))
+        _, steps = quick_jit(rollout, static_argnums=0)(env, jnp.ones((20, 1, 1)))
         assert steps.valid.all()
         assert steps.terminated.any()
         # The task itself scales these to its motor's range of ±3.
@@ -115,13 +123,13 @@ def test_the_swimmer_is_held_back_by_its_fluid():
         state = state._replace(sim=state.sim.replace(pipeline_state=pushed))
         return env.step(state, jnp.zeros((1, 2)), keys, restart=False)[0].sim.pipeline_state.qd
 
-    assert 0 < jax.jit(coast)()[0, 1] < 0.9
+    assert 0 < quick_jit(coast)()[0, 1] < 0.9
 
 
 def test_a_nan_that_the_ant_calls_healthy_ends_the_episode():
     env, keys = envs.make("brax/ant", backend="spring"), jax.random.split(jax.random.key(0))
     actions = jnp.zeros((2, 8)).at[1].set(jnp.nan)
-    state, step = jax.jit(lambda: env.step(env.reset(keys)[0], actions, keys, restart=False))()
+    state, step = quick_jit(lambda: env.step(env.reset(keys)[0], actions, keys, restart=False))()
     assert state.sim.done.tolist() == [0, 0]
     assert step.valid.tolist() == [True, False]
     assert step.ended.tolist() == [False, True]

@@ -228,6 +228,7 @@ def test_host_simulators_start_anew_and_all_else_is_kept():
 
 
 @pytest.mark.reports
+@pytest.mark.usefixtures("unoptimized")
 def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     # The folder's first steps gave JAX's own keys to gymnax, so the fresh run below must too.
     for name in ("CartPole-v1", "Pendulum-v1"):
