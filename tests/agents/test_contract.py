@@ -185,6 +185,7 @@ def test_conscious_ddpg_keeps_away_from_the_drop():
         "out",
         env=probes.Sharp(probes.box()),
         sigma=0.4,
+        noise_samples=2,
         seeds=16,
         hidden=[32, 32],
         layer_norm=False,

@@ -99,7 +99,7 @@ class Headless(nn.Module):
         ({"env": probes.Endless(spaces.Tuple([probes.two()]))}, "Tuple actions"),
         ({"env": probes.Endless(probes.box(high=np.inf))}, "finite bounds"),
         ({"env": Pictures()}, "gymnasium/<id>"),
-        ({"env": "gymnax/CartPole-v1", "network": Headless()}, r"\(2, 7\).*\(2, 2\)"),
+        ({"env": "gymnax/CartPole-v1", "network": Headless()}, r"\(3, 7\).*\(3, 2\)"),
     ],
 )
 def test_what_cannot_be_used_is_refused(settings, message):

@@ -254,6 +254,7 @@ def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     np.testing.assert_allclose(after["mean_q"], fresh.metrics["mean_q"], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_short_fault_campaign():
     command = [sys.executable, ROOT / "experiments/fault_campaign.py", "--kills", "3"]
     assert (

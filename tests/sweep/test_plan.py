@@ -91,7 +91,8 @@ def test_the_defaults_for_bodies_are_the_papers_settings():
 
 @pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda f: f.stem)
 def test_every_experiment_file_plans(file):
-    assert "Waves: 1" in forecast.describe(parse.combine(file, {}), device_gb=80)
+    waves = {"table2": 3, "table2_brax": 2}.get(file.stem, 1)
+    assert f"Waves: {waves}" in forecast.describe(parse.combine(file, {}), device_gb=80)
 
 
 def parts_on_a_card(gigabytes, **settings):
