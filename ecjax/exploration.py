@@ -100,7 +100,9 @@ def gaussian_draws(
         raise ValueError(f"sigma must not be negative or NaN, got {sigma}")
     sigma = per_dimension("sigma", sigma, mean)[None]
     low, high = (per_dimension("a bound", bound, mean)[None] for bound in (low, high))
-    noise = jax.random.normal(key, (count, *mean.shape), jnp.result_type(mean, float))
+    # Drawn flat and held so, since a short last axis keeps a CPU from using its vectors.
+    flat = jax.random.normal(key, (count * mean.size,), jnp.result_type(mean, float))
+    noise = jax.lax.optimization_barrier(flat).reshape(count, *mean.shape)
     return jnp.clip(mean[None] + sigma * noise, low, high)
 
 

@@ -22,16 +22,28 @@ def matmul(x: Array, kernel: Array) -> Array:
     return _by_rows(_hold(kernel.T), x) if kernel.shape[1] <= NARROW else x @ kernel
 
 
-def _by_rows(few: Array, many: Array) -> Array:
+def _wide_transpose(few: Array, many: Array) -> Array:
     """`many @ few.T`, computed as its wide transpose."""
     return _hold(jnp.inner(few, many)).T
+
+
+_by_rows = jax.custom_batching.custom_vmap(_wide_transpose)
+
+
+@_by_rows.def_vmap
+def _stack_rows(size: int, batched: list[bool], few: Array, many: Array) -> tuple[Array, bool]:
+    """Matrices that share a kernel become one. Left apart, XLA would transpose them all."""
+    if batched[0]:
+        return jax.vmap(_wide_transpose, (0, 0 if batched[1] else None))(few, many), True
+    stacked = _by_rows(few, many.reshape(size * many.shape[1], many.shape[2]))
+    return stacked.reshape(*many.shape[:2], len(few)), True
 
 
 def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
     inputs, outputs = kernel.shape
     if outputs > NARROW:
-        by_x = _by_rows(kernel, grad) if inputs <= NARROW else _hold(kernel @ _hold(grad.T)).T
+        by_x = matmul(grad, kernel.T) if inputs <= NARROW else _hold(kernel @ _hold(grad.T)).T
         return by_x, _hold(_hold(x).T) @ grad
     rows = _hold(kernel.T)
     # A short sum fuses with the work around it, which a product cannot.

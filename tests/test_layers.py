@@ -43,6 +43,22 @@ def test_matmul_equals_the_plain_product(shape):
     assert_same_with_gradients(layers.matmul, jax.numpy.matmul, x, kernel)
 
 
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 12), (12, 3)])
+def test_matmul_equals_it_under_vmap_and_to_second_order(shape, axes):
+    rng = np.random.default_rng(0)
+    sizes = [(7, shape[0]), shape]
+    x, kernel = (
+        rng.normal(size=size if axis is None else (2, *size)).astype(np.float32) / 3
+        for size, axis in zip(sizes, axes, strict=True)
+    )
+
+    def slope(product):
+        return jax.vmap(jax.grad(lambda x, kernel: (product(x, kernel) ** 2).sum()), axes)
+
+    assert_same_with_gradients(slope(layers.matmul), slope(jax.numpy.matmul), x, kernel)
+
+
 def test_layer_norm_equals_flaxs():
     rng = np.random.default_rng(0)
     x, scale, bias = (rng.normal(1, size=n).astype(np.float32) for n in [(5, 2, 9), 9, 9])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ecjax.envs import mjx_search
 from ecjax.envs.base import JaxEnv, TimeStep, make_spec, rendering
 from ecjax.errors import InputError
 
@@ -115,7 +116,8 @@ class BraxEnv(JaxEnv):
     def step(
         self, state: BraxState, actions: Array, keys: Array, restart: bool = True
     ) -> tuple[BraxState, TimeStep]:
-        sim = jax.vmap(self._env.step)(state.sim, actions)
+        with mjx_search.stopping_early():
+            sim = jax.vmap(self._env.step)(state.sim, actions)
         sim = jax.tree.map(lambda new, old: new.astype(old.dtype), sim, state.sim)
         # Ant and humanoid count a NaN height as healthy, so `done` cannot be trusted here.
         physics = [getattr(sim.pipeline_state, name, sim.reward) for name in ("q", "qd")]
@@ -153,7 +155,8 @@ class BraxEnv(JaxEnv):
         )
 
     def _starts(self, key_data: Array) -> Any:
-        return jax.vmap(lambda data: self._env.reset(_key(data)))(key_data)
+        with mjx_search.stopping_early():
+            return jax.vmap(lambda data: self._env.reset(_key(data)))(key_data)
 
 
 def _key(data: Array) -> Array:

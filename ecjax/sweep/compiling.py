@@ -20,6 +20,8 @@ UNOPTIMIZED: Options = QUICK | {"xla_backend_optimization_level": 0}
 EIGEN: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 # Otherwise barriers are dropped before fusion, which repeats draws and norms at every use.
 KEEP_BARRIERS: Options = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+# Where a CPU has AVX-512, this gains about a twentieth.
+WIDE_VECTORS: Options = {"xla_cpu_prefer_vector_width": 512}
 
 # Compiling one MJX body takes gigabytes, so a machine with many cores must not do them all at once.
 _compiling = threading.Semaphore(2)
@@ -27,9 +29,8 @@ _compiling = threading.Semaphore(2)
 
 def learning_options(recipe: Recipe) -> Options:
     is_large = any(stride > 1 for _, _, stride in recipe.shapes.conv)
-    return (EIGEN if is_large else {}) | (
-        KEEP_BARRIERS if recipe.agent in ("tabular", "pqn") else {}
-    )
+    needs_barriers = recipe.agent != "ddqn"
+    return WIDE_VECTORS | (EIGEN if is_large else {}) | (KEEP_BARRIERS if needs_barriers else {})
 
 
 class Compiled:

@@ -22,6 +22,8 @@ from ecjax.sweep.recipe import Recipe, RecipeBook
 
 # On a CPU a block's learners should stay in one core's cache.
 CPU_BLOCK_BYTES = 1_200_000
+# Unless each step of a simulator has a high fixed cost, which a larger block shares.
+CPU_SIMULATOR_BLOCK_BYTES = 6_000_000
 CPU_BLOCK_RUNS = 512
 PART_BYTES = 2 * 10**9
 PART_BLOCKS = 64
@@ -141,7 +143,11 @@ def _cut(plan: Plan, group: Group, runs: list[int], hardware: Hardware) -> list[
     fitting = min(have // need for need, have in zip(one_run, hardware.budget, strict=True) if need)
     largest = max(fitting // hardware.slots, 1)
     if not hardware.accelerated:
-        largest = min(largest, CPU_BLOCK_RUNS, max(CPU_BLOCK_BYTES // each.learner, 1))
+        is_simulator = not is_fused or group.recipe.spec.family == "body"
+        # vmap makes convolutions slow, so they gain nothing from a larger block.
+        shares_cost = is_simulator and not group.recipe.spec.image_side
+        room = CPU_SIMULATOR_BLOCK_BYTES if shares_cost else CPU_BLOCK_BYTES
+        largest = min(largest, CPU_BLOCK_RUNS, max(room // each.learner, 1))
     # Equal blocks share one program; the last is padded.
     count = max(math.ceil(len(runs) / largest), hardware.workers)
     size = min(given.block_size or math.ceil(len(runs) / count), len(runs))

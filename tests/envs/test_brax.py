@@ -171,3 +171,22 @@ def test_an_mjx_sweep_compiles_once_and_resumes_bit_identical():
     np.testing.assert_array_equal(weights("unbroken"), weights("broken"))
     assert results.metrics["episodes"].max() > 1
     assert " mjx" in " ".join(str(results).split())
+
+
+def test_mjx_stops_its_line_search_early_and_moves_the_same():
+    env = envs.make("brax/inverted_pendulum")
+    bare = brax_envs.get_environment("inverted_pendulum", backend="mjx")
+    keys, pushes = jax.random.split(jax.random.key(0), 2), jnp.array([[1.0], [-0.3]])
+    state = quick_jit(env.reset)(keys)[0]
+    ours = quick_jit(lambda sim: env.step(state._replace(sim=sim), pushes, keys, False)[0].sim)
+    theirs = quick_jit(jax.vmap(bare.step))
+    fixed_search = f"length={bare.sys.opt.ls_iterations}"
+    assert fixed_search not in str(ours.trace(state.sim).jaxpr)
+    assert fixed_search in str(theirs.trace(state.sim, pushes).jaxpr)
+
+    sim = state.sim
+    for _ in range(60):
+        sim, wanted = ours(sim), theirs(sim, pushes)
+        np.testing.assert_allclose(sim.obs, wanted.obs, atol=1e-4)
+    # Both carts are at the rail's end, where the solver has work to do.
+    assert np.all(np.abs(sim.pipeline_state.qfrc_constraint[:, 0]) > 1)
