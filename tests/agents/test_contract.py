@@ -25,7 +25,7 @@ AGENTS = {
     "ddpg": DDPG | {"agent": "ddpg"},
     "td3 with add-ons": DDPG
     | ADD_ONS
-    | {"agent": "td3", "learning_starts": 0, "explore_final": 0.5},
+    | {"agent": "td3", "learning_starts": 0, "explore_final": 0.5, "update_every": 2},
     "tabular": {"agent": "tabular", "explore_final": 0.5},
 }
 SMALL_CLIFF = "....\nSCCG\n\nalpha:\n0.5 0.1 0.4 0.2\n0.3 0 0 0\n"
