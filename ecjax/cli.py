@@ -159,6 +159,8 @@ def _set_up_jax() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ecjax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Blocks have threads of their own, and a second hand-over slows each step of a host simulator.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Orbax logs a traceback for a failed save, which is reported here in one line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
 

@@ -103,23 +103,28 @@ class HostStages:
             return actor, lambda: (result[0], result[1])
 
         act = self._program.act.prepare(self._device, actor, learner, numbers, self._obs)
-        steps: list[Rollout] = []
+        seen, decisions, outcomes = [self._obs], [], []
 
         def receive() -> None:
-            outcome = jax.tree.map(self._by_run, pool.receive())
-            steps.append(loop.record(self._obs, decision, outcome))
-            self._obs = outcome.obs
+            outcomes.append(pool.receive())
+            self._obs = self._by_run(outcomes[-1].obs)
 
         def finish() -> tuple[None, Rollout]:
             receive()
-            return None, jax.tree.map(lambda *each: np.stack(each, axis=1), *steps)
+            # Arranged once per rollout, since Python's share of a step is large.
+            by_env = jax.tree.map(_by_time, *(each._replace(obs=None) for each in outcomes))
+            decided = jax.tree.map(_by_time, *decisions)
+            outcome = jax.tree.map(lambda x: self._by_run(x).swapaxes(1, 2), by_env)
+            return None, loop.record(_by_time(*seen), decided, outcome)
 
         for index in range(self._program.stages.recipe.shapes.rollout):
             if index:
                 receive()
+                seen.append(self._obs)
             actor, decision, env_action = act(actor, learner, numbers, self._obs)
             env_action = np.asarray(env_action)
             pool.send(env_action.reshape(-1, *env_action.shape[2:]))
+            decisions.append(decision)
         return actor, finish
 
     def absorb(
@@ -149,3 +154,7 @@ class HostStages:
 
     def _by_run(self, flat: np.ndarray) -> np.ndarray:
         return flat.reshape(-1, self._num_envs, *flat.shape[1:])
+
+
+def _by_time(*steps: Any) -> np.ndarray:
+    return np.stack(steps, axis=1)

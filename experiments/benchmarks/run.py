@@ -61,21 +61,20 @@ def peer(name: str, seeds: int, split: bool) -> Iterator[Callable[[], Reading]]:
     """Start a peer's processes, which then idle between timings."""
     home, script = PEERS[name]
     cores = sorted(os.sched_getaffinity(0))
-    shares = [[core] for core in cores[:seeds]] if split else [cores]
+    pins = [["taskset", "-c", str(core)] for core in cores[:seeds]] if split else [[]]
     command = [python_of(home), HERE / f"peers/{script}.py", HERE / f"{name}.toml"]
     with tempfile.TemporaryFile("w+") as log, contextlib.ExitStack() as stack:
         processes = [
             stack.enter_context(
                 subprocess.Popen(
-                    [*command, str(len(range(i, seeds, len(shares))))],
+                    [*pin, *command, str(len(range(i, seeds, len(pins))))],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     text=True,
-                    preexec_fn=functools.partial(os.sched_setaffinity, 0, share),
                 )
             )
-            for i, share in enumerate(shares)
+            for i, pin in enumerate(pins)
         ]
 
         def answers(start: str) -> Iterator[str]:
