@@ -67,7 +67,12 @@ def sample(runs: pd.DataFrame) -> str:
     after = f"after {' or '.join(f'{length:,}' for length in sorted(set(runs['step'])))} steps"
     if runs["seed"].nunique() == 1:
         return f"Seed {spans(runs['seed'])} {after}; one seed gives no interval."
-    return f"Means over seeds {spans(runs['seed'])} {after}, ± {LEVEL:.0%} Student-t intervals."
+    counts = runs.groupby("variant")["seed"].nunique()
+    some = f"{' or '.join(map(str, sorted(set(counts))))} of " * int(
+        counts.min() < runs["seed"].nunique()
+    )
+    seeds = f"{some}seeds {spans(runs['seed'])}"
+    return f"Means over {seeds} {after}, ± {LEVEL:.0%} Student-t intervals."
 
 
 def tasks(design: Design) -> str:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ecjax.envs import JaxEnv, Pool
+from ecjax.envs import JaxEnv, Pool, TimeStep
 from ecjax.sweep import evaluation, loop, tally
 from ecjax.sweep.compiling import QUICK, UNOPTIMIZED, Compiled, learning_options
 from ecjax.sweep.loop import Actor, Errors, Learner, Memory, PureStages, Rollout, State
@@ -103,7 +103,9 @@ class HostStages:
             return actor, lambda: (result[0], result[1])
 
         act = self._program.act.prepare(self._device, actor, learner, numbers, self._obs)
-        seen, decisions, outcomes = [self._obs], [], []
+        seen = [self._obs]
+        decisions: list[loop.Decision] = []
+        outcomes: list[TimeStep] = []
 
         def receive() -> None:
             outcomes.append(pool.receive())

@@ -43,8 +43,9 @@ def test_a_missing_shard_is_named():
 )
 def test_other_settings_or_lengths_are_neither_pooled_nor_paired(change):
     first = sweep("first", seeds=2, criterion=["baseline", "expected"])
-    table, _ = table_and_text(first, sweep("other", seeds=3, criterion="expected", **change))
+    table, text = table_and_text(first, sweep("other", seeds=3, criterion="expected", **change))
     assert table["seeds"].tolist() == [2, 2, 3]
+    assert "Means over 2 or 3 of seeds 0 to 2" in text
     assert table["train_gain_n"].tolist() == [0, 2, 0]
     assert table.iloc[-1][list(change)].to_dict() == change
 
