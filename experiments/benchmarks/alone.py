@@ -50,7 +50,7 @@ def rate(workload: str, steps: int, **changes: Any) -> str:
 
 
 def runs() -> Lines:
-    cases = [("small", 1_000_000, [1, 10, 100, 1000]), ("minatar", 32_000, [1, 10])]
+    cases = [("small", 1_000_000, [1, 10, 100, 1000]), ("minatar", 32_000, [1, 10, 100])]
     cases.append(("tabular", 30_000_000, [1, 10, 100, 1000]))
     for workload, budget, counts in cases:
         for count in [1, 10, 100, 1000, 4000] if ACCELERATED else counts:
