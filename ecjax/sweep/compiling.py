@@ -19,7 +19,10 @@ UNOPTIMIZED: Options = QUICK | {"xla_backend_optimization_level": 0}
 # Eigen beats the default library by a fifth on networks of Atari's size.
 EIGEN: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 # Otherwise barriers are dropped before fusion, which repeats draws and norms at every use.
-KEEP_BARRIERS: Options = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+# The pass that makes one kernel of a small loop must go too: a barrier there ends the process.
+KEEP_BARRIERS: Options = {
+    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"
+}
 # Where a CPU has AVX-512, this gains about a twentieth.
 WIDE_VECTORS: Options = {"xla_cpu_prefer_vector_width": 512}
 

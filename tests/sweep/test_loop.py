@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -236,6 +238,13 @@ def test_shards_and_added_seeds_are_parts_of_the_whole():
     np.testing.assert_array_equal(
         np.concatenate([weights(s.folder) for s in shards]), weights("whole")
     )
+
+
+def test_a_loop_small_enough_for_xla_to_make_one_kernel_of_runs():
+    Path("two-cells.txt").write_text("SG\n")
+    task = {"env": "grid/two-cells.txt", "agent": "tabular", "criterion": "baseline"}
+    results = train("out", **task, seeds=1, rollout=2, steps=200, log_every=200)
+    assert results.metrics["test_return"].iloc[-1] == 1
 
 
 def test_a_sweep_runs_with_64_bit_types_switched_on():
