@@ -102,10 +102,12 @@ class Critic(nn.Module):
     hidden: tuple[int, ...] = (64, 64)
     conv: tuple[Convolution, ...] = ()
     layer_norm: bool = True
+    action_at_input: bool = False
+    """Let it join the first dense layer instead."""
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
-        join = min(1, len(self.hidden) - 1)
+        join = 0 if self.action_at_input else min(1, len(self.hidden) - 1)
         x = Encoder(self.hidden[:join], self.conv, self.layer_norm, _glorot)(obs)
         # One layer over the concatenation, kept as two products: when many actions are tried in
         # one state, the state's share is computed once.

@@ -45,6 +45,7 @@ def refusal(capsys, argv):
         (f"{PENDULUM} --alpha 0.2", "use sigma"),
         (f"{PENDULUM} --agent ddqn", "use agent ddpg"),
         (f"{PENDULUM} --set sigma=[[0.1,0.2]]", "needs 1"),
+        (f"{PENDULUM} --set action_at_input=true critic_network=a:b", "built-in critic"),
         (f"{CARTPOLE} --agent tabular", "numbered states"),
         (f"{CARTPOLE} --alpha map", "no α per cell"),
         (f"{CARTPOLE} --set tau=0.1", "only to agent ddpg"),

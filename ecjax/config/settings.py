@@ -225,6 +225,12 @@ class Shapes:
     actor_period: Few = setting(
         "Critic updates per update of the actor and the targets.", 1, add_on=True, agent=CONTINUOUS
     )
+    action_at_input: Switch = setting(
+        "The critic takes the action at its first dense layer, not its second.",
+        False,
+        add_on=True,
+        agent=CONTINUOUS,
+    )
     hidden: Widths = setting("Widths of the dense layers.", (64, 64), depth=1, agent=DEEP)
     conv: Convolutions = setting("Convolutions before them.", (), depth=2, agent=DEEP)
     layer_norm: Switch = setting(

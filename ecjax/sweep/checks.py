@@ -61,6 +61,8 @@ def _check_network(settings: dict[str, Any], env: Env) -> None:
         raise InputError("the critic needs a dense layer; give hidden at least one width")
     if settings.get("dueling") and "network" in settings:
         raise InputError("dueling changes only the built-in network; build the heads into yours")
+    if settings.get("action_at_input") and "critic_network" in settings:
+        raise InputError("action_at_input changes only the built-in critic; leave it out")
     if settings.get("normalize_obs") and (env.spec.num_states or env.spec.family == "atari"):
         raise InputError(f"normalize_obs is not for {settings['env']}; set it to false")
 

@@ -145,9 +145,10 @@ class Recipe:
 
     def _actor_and_critic(self) -> tuple[Network, Network]:
         actor, critic = self.user.actor_network, self.user.critic_network
+        at_input = self.shapes.action_at_input
         return (
             actor.found if actor else networks.Actor(len(self.spec.action_low), *self._layers()),
-            critic.found if critic else networks.Critic(*self._layers()),
+            critic.found if critic else networks.Critic(*self._layers(), at_input),
         )
 
     def _layers(self) -> tuple[Any, Any, bool]:
