@@ -78,8 +78,9 @@ class Program:
         return state._replace(memory=self.init_memory.jitted.eval_shape(self._inputs[0]))
 
 
-program_for = functools.lru_cache(maxsize=64)(Program)
-"""Sweeps in one process share programs whenever only their numbers differ."""
+program_for = functools.lru_cache(maxsize=12)(Program)
+"""Sweeps in one process share programs whenever only their numbers differ. Few are kept: one for
+MJX holds some 4,000 memory mappings, and a process aborts at Linux's usual limit of 65,530."""
 
 
 class HostStages:
