@@ -1,6 +1,7 @@
 """The compiled functions of one group, for one size of block."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -78,9 +79,16 @@ class Program:
         return state._replace(memory=self.init_memory.jitted.eval_shape(self._inputs[0]))
 
 
-program_for = functools.lru_cache(maxsize=12)(Program)
-"""Sweeps in one process share programs whenever only their numbers differ. Few are kept: one for
-MJX holds some 4,000 memory mappings, and a process aborts at Linux's usual limit of 65,530."""
+_in_use: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary()
+
+
+# Few idle programs are kept: one for MJX holds some 4,000 memory mappings, and a process aborts at
+# Linux's usual limit of 65,530.
+@functools.lru_cache(maxsize=12)
+def program_for(recipe: Recipe, env: JaxEnv | None, numbers: Signature, runs: int) -> Program:
+    """Sweeps in one process share programs whenever only their numbers differ."""
+    key = recipe, env, numbers, runs
+    return _in_use.get(key) or _in_use.setdefault(key, Program(*key))
 
 
 class HostStages:

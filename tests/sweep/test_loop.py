@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ecjax.sweep import loop, seeding, tally
+from ecjax.sweep import loop, program, seeding, tally
 from tests import probes
 from tests.helpers import (
     SMALL,
@@ -245,6 +245,13 @@ def test_a_loop_small_enough_for_xla_to_make_one_kernel_of_runs():
     task = {"env": "grid/two-cells.txt", "agent": "tabular", "criterion": "baseline"}
     results = train("out", **task, seeds=1, rollout=2, steps=200, log_every=200)
     assert results.metrics["test_return"].iloc[-1] == 1
+
+
+def test_a_block_keeps_its_program_however_many_others_are_made():
+    block = first_block(**SMALL)
+    for size in range(100, 101 + program.program_for.cache_info().maxsize):
+        block.group.program(size)
+    assert block.group.program(block.part.block_size) is block.program
 
 
 def test_a_sweep_runs_with_64_bit_types_switched_on():
