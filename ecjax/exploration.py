@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ecjax.platforms import barrier_on_cpu
+
 
 class Action(NamedTuple):
     """An action before and after the noise."""
@@ -102,7 +104,7 @@ def gaussian_draws(
     low, high = (per_dimension("a bound", bound, mean)[None] for bound in (low, high))
     # Drawn flat and held so, since a short last axis keeps a CPU from using its vectors.
     flat = jax.random.normal(key, (count * mean.size,), jnp.result_type(mean, float))
-    noise = jax.lax.optimization_barrier(flat).reshape(count, *mean.shape)
+    noise = barrier_on_cpu(flat).reshape(count, *mean.shape)
     return jnp.clip(mean[None] + sigma * noise, low, high)
 
 

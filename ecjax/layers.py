@@ -1,10 +1,19 @@
-"""Matrix products, convolutions and layer norm, arranged to be fast in vmap and loops."""
+"""Matrix products, convolutions and layer norm.
+
+An accelerator gets the plain operations. A CPU gets forms, and gradients, that are arranged to be
+fast under vmap and inside loops.
+"""
 
 import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from ecjax.gradients import with_gradient
+from ecjax.platforms import two_forms
 
 # Up to this many inputs per window, laying the windows out beats a real convolution.
 SMALL_WINDOW = 128
@@ -12,13 +21,27 @@ SMALL_WINDOW = 128
 NARROW = 8
 NORM_EPSILON = 1e-6
 
-# The functions below transpose on purpose. Barriers keep XLA from undoing that.
+# The CPU's forms transpose on purpose. Barriers keep XLA from undoing that.
 _hold = jax.lax.optimization_barrier
 
 
-@jax.custom_vjp
 def matmul(x: Array, kernel: Array) -> Array:
-    """`x @ kernel` for two matrices. It and its gradient transpose only what is small."""
+    """`x @ kernel` for two matrices."""
+    return _matmul(x, kernel)
+
+
+def layer_norm(x: Array, scale: Array, bias: Array) -> Array:
+    """Give each row of a matrix a mean of 0 and a variance of 1, then scale and shift it."""
+    return _layer_norm(x, scale, bias)
+
+
+def convolve(images: Array, kernel: Array, bias: Array, stride: int) -> Array:
+    """An unpadded convolution of `[B, H, W, C]` with `[size, size, C, F]`, plus a bias `[F]`."""
+    return _convolution(stride)(images, kernel, bias)
+
+
+def _product(x: Array, kernel: Array) -> Array:
+    """This and its gradient transpose only what is small."""
     return _by_rows(_hold(kernel.T), x) if kernel.shape[1] <= NARROW else x @ kernel
 
 
@@ -43,7 +66,7 @@ def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Ar
     x, kernel = saved
     inputs, outputs = kernel.shape
     if outputs > NARROW:
-        by_x = matmul(grad, kernel.T) if inputs <= NARROW else _hold(kernel @ _hold(grad.T)).T
+        by_x = _cpu_matmul(grad, kernel.T) if inputs <= NARROW else _hold(kernel @ _hold(grad.T)).T
         return by_x, _hold(_hold(x).T) @ grad
     rows = _hold(kernel.T)
     # A short sum fuses with the work around it, which a product cannot.
@@ -52,13 +75,10 @@ def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Ar
     return by_x, _hold(_hold(grad.T) @ x).T
 
 
-matmul.defvjp(lambda x, kernel: (matmul(x, kernel), (x, kernel)), _matmul_backward)
-
-
-@jax.custom_vjp
-def layer_norm(x: Array, scale: Array, bias: Array) -> Array:
-    """Give each row of a matrix a mean of 0 and a variance of 1, then scale and shift it."""
-    return _layer_norm_forward(x, scale, bias)[0]
+_cpu_matmul = with_gradient(
+    _product, lambda *inputs: (_cpu_matmul(*inputs), inputs), _matmul_backward, jnp.matmul
+)
+_matmul = two_forms(_cpu_matmul, jnp.matmul)
 
 
 def _layer_norm_forward(x: Array, scale: Array, bias: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -75,7 +95,19 @@ def _layer_norm_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, 
     return by_x * shrink, _column_sum(along), _column_sum(grad)
 
 
-layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
+def _plain_layer_norm(x: Array, scale: Array, bias: Array) -> Array:
+    centred = x - jnp.mean(x, axis=1, keepdims=True)
+    shrink = jax.lax.rsqrt(jnp.mean(centred**2, axis=1, keepdims=True) + NORM_EPSILON)
+    return centred * shrink * scale[None] + bias[None]
+
+
+_cpu_layer_norm = with_gradient(
+    lambda *inputs: _layer_norm_forward(*inputs)[0],
+    _layer_norm_forward,
+    _layer_norm_backward,
+    _plain_layer_norm,
+)
+_layer_norm = two_forms(_cpu_layer_norm, _plain_layer_norm)
 
 
 # On a CPU these products are several times as fast as the sums that they stand for.
@@ -88,11 +120,24 @@ def _column_sum(x: Array) -> Array:
     return jnp.dot(_hold(jnp.ones(len(x), x.dtype)), x, precision="highest")
 
 
-def convolve(images: Array, kernel: Array, bias: Array, stride: int) -> Array:
-    """An unpadded convolution of `[B, H, W, C]` with `[size, size, C, F]`, plus a bias `[F]`."""
-    size, _, channels, features = kernel.shape
-    if stride > 1 or size * size * channels > SMALL_WINDOW:
-        return _convolve(images, kernel, stride) + bias[None, None, None]
+@functools.cache
+def _convolution(stride: int) -> Callable[..., Array]:
+    bare = functools.partial(_plain, window_strides=(stride, stride), padding="VALID")
+    backward = functools.partial(_convolve_backward, stride)
+    with_cpu_gradient = with_gradient(bare, lambda *inputs: (bare(*inputs), inputs), backward, bare)
+
+    def on_cpu(images: Array, kernel: Array, bias: Array) -> Array:
+        if stride == 1 and math.prod(kernel.shape[:-1]) <= SMALL_WINDOW:
+            return _convolve_as_product(images, kernel, bias)
+        return with_cpu_gradient(images, kernel) + bias[None, None, None]
+
+    return two_forms(
+        on_cpu, lambda images, kernel, bias: bare(images, kernel) + bias[None, None, None]
+    )
+
+
+def _convolve_as_product(images: Array, kernel: Array, bias: Array) -> Array:
+    size, _, _, features = kernel.shape
     bands = _shifts(jnp.concatenate(_shifts(images, size, axis=2), axis=-1), size, axis=1)
     # A column of ones takes the bias, and its gradient, through the same product.
     windows = jnp.concatenate([*bands, jnp.ones_like(bands[0][..., :1])], axis=-1)
@@ -108,11 +153,6 @@ def _shifts(images: Array, size: int, axis: int) -> list[Array]:
 _plain = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _convolve(images: Array, kernel: Array, stride: int) -> Array:
-    return _plain(images, kernel, (stride, stride), "VALID")
-
-
 def _convolve_backward(stride: int, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     # JAX's own gradient permutes the axes' roles. Inside a loop, XLA's CPU back end has only a
     # ten times slower kernel for that, so both gradients are written in the plain layout.
@@ -125,9 +165,3 @@ def _convolve_backward(stride: int, saved: tuple[Array, Array], grad: Array) -> 
     by_channel, as_kernel = _hold((_hold(images).swapaxes(0, 3), grad.transpose(1, 2, 0, 3)))
     by_kernel = _hold(_plain(by_channel, as_kernel, (1, 1), "VALID", rhs_dilation=strides))
     return by_images, by_kernel[:, :size, :size].transpose(1, 2, 0, 3)
-
-
-_convolve.defvjp(
-    lambda images, kernel, stride: (_convolve(images, kernel, stride), (images, kernel)),
-    _convolve_backward,
-)

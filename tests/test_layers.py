@@ -3,13 +3,20 @@ import jax
 import numpy as np
 import pytest
 
-from ecjax import layers, networks, normalizer
+from ecjax import layers, networks, normalizer, platforms
+
+
+@pytest.fixture(params=[None, True], ids=["this device's form", "an accelerator's form"])
+def each_form(request):
+    with platforms.accelerated(request.param):
+        yield
 
 
 def assert_same_with_gradients(ours, reference, *inputs):
     def outputs(function):
         value, pull_back = jax.vjp(function, *inputs)
-        return value, *pull_back(jax.numpy.cos(value))
+        tangent = jax.jvp(function, inputs, tuple(map(jax.numpy.sin, inputs)))[1]
+        return value, tangent, *pull_back(jax.numpy.cos(value))
 
     with jax.default_matmul_precision("highest"):
         for got, wanted in zip(
@@ -21,6 +28,7 @@ def assert_same_with_gradients(ours, reference, *inputs):
 @pytest.mark.parametrize(
     ("size", "stride", "channels"), [(3, 1, 4), (3, 1, 16), (4, 2, 3), (8, 4, 2)]
 )
+@pytest.mark.usefixtures("each_form")
 def test_convolution_equals_the_library_one_under_vmap(size, stride, channels):
     rng = np.random.default_rng(0)
     images = rng.normal(size=(2, 3, 15, 18, channels)).astype(np.float32)
@@ -59,6 +67,7 @@ def test_matmul_equals_it_under_vmap_and_to_second_order(shape, axes):
     assert_same_with_gradients(slope(layers.matmul), slope(jax.numpy.matmul), x, kernel)
 
 
+@pytest.mark.usefixtures("each_form")
 def test_layer_norm_equals_flaxs():
     rng = np.random.default_rng(0)
     x, scale, bias = (rng.normal(1, size=n).astype(np.float32) for n in [(5, 2, 9), 9, 9])
@@ -69,6 +78,46 @@ def test_layer_norm_equals_flaxs():
     assert_same_with_gradients(
         applied(networks.LayerNorm()), applied(nn.LayerNorm()), x, scale, bias
     )
+
+
+@pytest.mark.parametrize(
+    ("network", "shapes"),
+    [
+        (networks.QNetwork(3, (12,), ((4, 4, 2), (4, 2, 1)), True, True), [(2, 9, 9, 2)]),
+        (networks.Actor(2, (12,)), [(2, 5)]),
+        (networks.Critic((12, 12)), [(2, 5), (2, 3)]),
+    ],
+    ids=["q", "actor", "critic"],
+)
+def test_forward_and_second_derivatives_of_the_networks_equal_the_plain_ones(network, shapes):
+    inputs = [np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in shapes]
+
+    def total(params):
+        return (network.apply(params, *inputs) ** 2).sum()
+
+    def derivatives():
+        params = network.init(jax.random.key(0), *inputs)
+        direction = jax.tree.map(jax.numpy.cos, params)
+        return jax.jvp(jax.value_and_grad(total), (params,), (direction,))[1]
+
+    found = []
+    for accelerated in (None, True):
+        with platforms.accelerated(accelerated), jax.default_matmul_precision("highest"):
+            found.append(jax.tree.leaves(jax.jit(derivatives)()))
+    for ours, plain in zip(*found, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-4 * np.abs(plain).max() + 1e-7)
+
+
+def test_what_is_written_for_a_cpu_is_lowered_for_nothing_else():
+    network = networks.QNetwork(3, (12,), ((4, 4, 2),), layer_norm=True)
+    obs = np.ones((2, 9, 9, 2), np.float32)
+    params = jax.eval_shape(network.init, jax.random.key(0), obs)
+    traced = jax.jit(jax.grad(lambda params: network.apply(params, obs).sum())).trace(params)
+    has_barrier = {
+        platform: "barrier" in traced.lower(lowering_platforms=(platform,)).as_text()
+        for platform in ("cpu", "cuda", "tpu")
+    }
+    assert has_barrier == {"cpu": True, "cuda": False, "tpu": False}
 
 
 def test_dueling_heads_add_centred_advantages_to_the_value():

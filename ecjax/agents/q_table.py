@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ecjax import exploration, losses
+from ecjax import exploration, losses, platforms
 from ecjax.agents import base
 from ecjax.agents.base import Agent, Criterion, Metrics, PerState, Transition
 from ecjax.exploration import Action
@@ -81,7 +81,7 @@ def tabular(
         greedy = exploration.greedy_action(tie_key, state.q[obs])
         action = base.act_discrete(key, obs, greedy, num_actions, explore, alpha, base_policy)
         # Drawing is most of a step's work, so XLA must not repeat it wherever the action is used.
-        return jax.lax.optimization_barrier(action)
+        return platforms.barrier_on_cpu(action)
 
     def rate(visits: Array) -> Array:
         assert step_decay is not None

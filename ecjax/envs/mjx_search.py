@@ -1,8 +1,9 @@
-"""Letting MJX's line search stop once it has converged.
+"""Letting MJX's line search stop once it has converged, on a CPU.
 
 To stay differentiable, MJX writes the search as a scan of fixed length whose spare turns change
 nothing. Under vmap those turns are computed all the same, and can be most of a step. Nothing here
-differentiates physics, so a while loop stands in, with the same result.
+differentiates physics, so a while loop stands in, with the same result. On an accelerator that
+would make the host wait at every turn, so there MJX is left as it is.
 """
 
 import contextlib
@@ -14,6 +15,8 @@ from unittest import mock
 
 import jax
 
+from ecjax import platforms
+
 _tracing = threading.RLock()
 
 
@@ -21,10 +24,9 @@ _tracing = threading.RLock()
 def stopping_early() -> Iterator[None]:
     """Trace MJX's physics inside this. Outside it, MJX is as it was."""
     solver = sys.modules.get("mujoco.mjx._src.solver")
-    if not hasattr(solver, "_while_loop_scan"):
-        yield
-        return
-    with _tracing, mock.patch.object(solver, "_while_loop_scan", _search):
+    applies = platforms.accelerated.value is False and hasattr(solver, "_while_loop_scan")
+    patch: Any = mock.patch.object(solver, "_while_loop_scan", _search) if applies else None
+    with _tracing, patch or contextlib.nullcontext():
         yield
 
 

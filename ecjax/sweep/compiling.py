@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from ecjax import platforms
 from ecjax.sweep import loop
 from ecjax.sweep.recipe import Recipe
 
@@ -56,7 +57,12 @@ class Compiled:
 
     def prepare(self, device: Any, *args: Any) -> Callable[..., Any]:
         if device not in self._executables:
-            with self._lock, _compiling, jax.default_device(device):
+            with (
+                self._lock,
+                _compiling,
+                jax.default_device(device),
+                platforms.accelerated(device.platform != "cpu"),
+            ):
                 if device not in self._executables:
                     options = known(self._on_cpu) if device.platform == "cpu" else {}
                     self._executables[device] = self.jitted.lower(*args).compile(options)

@@ -1,0 +1,51 @@
+"""Code whose best form differs between a CPU and an accelerator.
+
+A sweep says which of the two it is tracing for. Anywhere else both forms are traced, and JAX keeps
+the one for the device that it lowers to.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+accelerated = jax.make_user_context(None)
+"""Inside `with accelerated(True):` or `with accelerated(False):`, only that form is traced."""
+
+
+def two_forms(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Callable[..., Any]:
+    """One function from two that take the same arrays and give the same result."""
+    # Without `jit`, each eager call would compile anew.
+    either = jax.jit(functools.partial(jax.lax.platform_dependent, cpu=on_cpu, default=elsewhere))
+
+    def chosen(*arrays: Any) -> Any:
+        return {None: either, False: on_cpu, True: elsewhere}[accelerated.value](*arrays)
+
+    return chosen
+
+
+barrier_on_cpu = two_forms(jax.lax.optimization_barrier, lambda tree: tree)
+"""Keeps XLA's CPU back end from fusing across a value. On a GPU that would only add kernels."""
+
+
+def repeat(count: Array | int, most: int, turn: Callable[[Any, Any], Any], start: Any) -> Any:
+    """Apply `turn(index, carry)` `count` times, where `count` is at most `most`.
+
+    A loop of unknown length makes the host wait for an accelerator at every turn. So if `count` is
+    traced, an accelerator takes `most` turns and discards the spare ones.
+    """
+    if isinstance(count, int):
+        return jax.lax.fori_loop(0, count, turn, start, unroll=count == 1) if count else start
+
+    def masked(start: Any) -> Any:
+        def maybe(index: Any, carry: Any) -> Any:
+            keep = functools.partial(jnp.where, index < count)
+            return jax.tree.map(keep, turn(index, carry), carry)
+
+        return repeat(most, most, maybe, start)
+
+    # Even for zero or one turns: a loop leaves its carry in place, where a `cond` would copy it.
+    return two_forms(functools.partial(jax.lax.fori_loop, 0, count, turn), masked)(start)
