@@ -94,9 +94,17 @@ class JaxEnv(Env):
     def reset(self, keys: Array) -> tuple[Any, Array]:
         """States and observations, one per key."""
 
+    def essentials(self, state: Any) -> Any:
+        """The part of a state that later steps need, and so all that a loop has to carry."""
+        return state
+
+    def draw_ahead(self, state: Any, steps: int) -> Any:
+        """Starts for the episodes that may begin within some steps, if `step` would else branch."""
+        return None
+
     @abc.abstractmethod
     def step(
-        self, state: Any, actions: Array, keys: Array, restart: bool = True
+        self, state: Any, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[Any, TimeStep]:
         """Step them all. Without `restart`, what follows the end of an episode is undefined."""
 

@@ -1,7 +1,9 @@
 """Brax tasks on any back end, and any object with their interface."""
 
 import contextlib
+import functools
 import io
+import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -12,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.interpreters import partial_eval
 
 from ecjax.envs import mjx_search
 from ecjax.envs.base import JaxEnv, TimeStep, make_spec, rendering
@@ -80,6 +83,13 @@ class BraxState(NamedTuple):
     """The key that the next start is drawn with, so that it does not matter when it is drawn."""
 
 
+class Starts(NamedTuple):
+    """Each environment's next few starts, `[starts, envs]`, and the keys that gave them."""
+
+    sim: Any
+    key_data: Array
+
+
 class BraxEnv(JaxEnv):
     def __init__(self, name: str, env: Any, time_limit: int | None) -> None:
         layer = env
@@ -91,7 +101,10 @@ class BraxEnv(JaxEnv):
                 )
             layer = getattr(layer, "env", None)
         self._env = env
-        obs = jax.eval_shape(lambda: env.reset(jax.random.key(0))).obs
+        # Physics takes seconds to trace, and `jit` remembers the trace.
+        self._reset = jax.jit(lambda key_data: env.reset(_key(key_data)))
+        self._step = jax.jit(self._step_one)
+        obs = self._example().obs
         if not hasattr(obs, "shape"):
             raise InputError(f"{name} has Dict observations; wrap it to give one array")
         # Brax's actions lie in [−1, 1]; tasks with other ranges rescale them by themselves.
@@ -108,28 +121,29 @@ class BraxEnv(JaxEnv):
 
     def reset(self, keys: Array) -> tuple[BraxState, Array]:
         key_data = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
-        sim = self._starts(key_data)
-        never = jnp.zeros(len(keys), bool)
-        state = BraxState(sim, never.astype(jnp.int32), sim, never, _next_key(key_data))
+        sim, never = jax.vmap(self._reset)(key_data), jnp.zeros(len(keys), bool)
+        spare = self._only_needed(sim)
+        state = BraxState(sim, never.astype(jnp.int32), spare, never, _next_key(key_data))
         return state, sim.obs.astype(self.spec.obs_dtype)
 
+    def essentials(self, state: BraxState) -> BraxState:
+        return state._replace(sim=self._only_needed(state.sim))
+
+    def draw_ahead(self, state: BraxState, steps: int) -> Starts:
+        _, chain = jax.lax.scan(lambda key, _: (_next_key(key), key), state.spare_key, length=steps)
+        return Starts(jax.vmap(self._starts)(chain), chain)
+
     def step(
-        self, state: BraxState, actions: Array, keys: Array, restart: bool = True
+        self, state: BraxState, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[BraxState, TimeStep]:
-        with mjx_search.stopping_early():
-            sim = jax.vmap(self._env.step)(state.sim, actions)
-        sim = jax.tree.map(lambda new, old: new.astype(old.dtype), sim, state.sim)
-        # Ant and humanoid count a NaN height as healthy, so `done` cannot be trusted here.
-        physics = [getattr(sim.pipeline_state, name, sim.reward) for name in ("q", "qd")]
-        checked = [x.reshape(len(keys), -1) for x in (sim.obs, sim.reward, *physics)]
-        valid = jnp.all(jnp.abs(jnp.concatenate(checked, axis=1)) < LARGEST_SANE_VALUE, axis=1)
+        sim, valid = jax.vmap(self._step)(jax.vmap(self._padded)(state.sim), actions)
         terminated = valid & (sim.done != 0)
         ended = terminated | ~valid | (state.time + 1 >= self.spec.time_limit)
         reward = jnp.where(valid, sim.reward, 0).astype(jnp.float32)
 
         state = state._replace(sim=sim, time=state.time + 1)
         if restart:
-            state = self._restart(state, ended)
+            state = self._restart(state, ended, ahead)
         obs, final_obs = (s.obs.astype(self.spec.obs_dtype) for s in (state.sim, sim))
         return state, TimeStep(obs, final_obs, reward, terminated, ended, reward, valid)
 
@@ -137,26 +151,75 @@ class BraxEnv(JaxEnv):
         with rendering():
             return iter(self._env.render([state.sim.pipeline_state for state, _ in episode]))
 
-    def _restart(self, state: BraxState, ended: Array) -> BraxState:
-        # A reset costs about as much as a step. Spare starts are drawn for all at once, and only
-        # when some environment has ended twice since the last draw.
-        refill = jnp.any(ended & ~state.has_spare)
-        spare = jax.lax.cond(refill, lambda: self._starts(state.spare_key), lambda: state.spare)
+    def _restart(self, state: BraxState, ended: Array, ahead: Starts | None) -> BraxState:
+        if ahead is None:
+            # A CPU can branch for free. It draws spare starts for all at once, and only when some
+            # environment has ended twice since the last draw.
+            refill = jnp.any(ended & ~state.has_spare)
+            start = jax.lax.cond(refill, lambda: self._starts(state.spare_key), lambda: state.spare)
+            state = state._replace(spare=start, has_spare=state.has_spare | refill)
+        else:
+            is_next = jnp.all(ahead.key_data == state.spare_key[None], axis=-1)
+            place = jnp.argmax(is_next, axis=0), jnp.arange(len(ended))
+            start = jax.tree.map(lambda x: x.at[place].get(mode="promise_in_bounds"), ahead.sim)
 
         def where_ended(new: Array, old: Array) -> Array:
             return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
-        return BraxState(
-            sim=jax.tree.map(where_ended, spare, state.sim),
+        return state._replace(
+            sim=jax.tree.map(where_ended, start, self._only_needed(state.sim)),
             time=jnp.where(ended, 0, state.time),
-            spare=spare,
-            has_spare=(state.has_spare | refill) & ~ended,
+            has_spare=state.has_spare & ~ended,
             spare_key=where_ended(_next_key(state.spare_key), state.spare_key),
         )
 
     def _starts(self, key_data: Array) -> Any:
+        return self._only_needed(jax.vmap(self._reset)(key_data))
+
+    def _step_one(self, before: Any, action: Array) -> tuple[Any, Array]:
+        """One environment's next state, and whether the simulator has held up."""
         with mjx_search.stopping_early():
-            return jax.vmap(lambda data: self._env.reset(_key(data)))(key_data)
+            sim = self._env.step(before, action)
+        sim = jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), sim, self._example())
+        # Ant and humanoid count a NaN height as healthy, so `done` cannot be trusted here.
+        physics = [getattr(sim.pipeline_state, name, sim.reward) for name in ("q", "qd")]
+        checked = jnp.concatenate([jnp.ravel(x) for x in (sim.obs, sim.reward, *physics)])
+        return sim, jnp.all(jnp.abs(checked) < LARGEST_SANE_VALUE)
+
+    def _example(self) -> Any:
+        found = self._reset.eval_shape(np.zeros(2, np.uint32))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), found)
+
+    def _padded(self, sim: Any) -> Any:
+        """One environment's whole state, with zeros for the arrays that were left out."""
+        return jax.tree.map(
+            lambda like, x: jnp.zeros_like(like) if x is None else x, self._example(), sim
+        )
+
+    def _only_needed(self, sim: Any) -> Any:
+        return jax.tree.map(lambda needed, x: x if needed else None, self._needed, sim)
+
+    @functools.cached_property
+    def _needed(self) -> Any:
+        """For each array of the state, whether any later step's outcome depends on it.
+
+        MJX's state has over a hundred arrays, and a step computes nearly all of them anew. Without
+        them, a start needs no solver and a restart touches only a few.
+        """
+
+        def step(sim: Any, action: Array) -> Any:
+            sim, valid = self._step(sim, action)
+            return sim, (sim.reward, sim.done, valid)
+
+        action = jax.ShapeDtypeStruct(self.spec.action_shape, jnp.float32)
+        jaxpr = jax.make_jaxpr(step)(self._example(), action).jaxpr
+        nothing = jax.tree.map(lambda _: False, self._example())
+        needed, structure = jax.tree.flatten(nothing.replace(obs=True))
+        while True:
+            read = partial_eval.dce_jaxpr(jaxpr, [*needed, True, True, True])[1][:-1]
+            if (more := list(map(operator.or_, needed, read))) == needed:
+                return structure.unflatten(needed)
+            needed = more
 
 
 def _key(data: Array) -> Array:

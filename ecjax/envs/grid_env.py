@@ -49,7 +49,7 @@ class GridEnv(JaxEnv):
         return (start, jnp.zeros_like(start)), start
 
     def step(
-        self, state: Any, actions: Array, keys: Array, restart: bool = True
+        self, state: Any, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[Any, TimeStep]:
         cell, time = state
         move = cell * len(gridmap.MOVES) + actions

@@ -68,7 +68,7 @@ class GymnaxEnv(JaxEnv):
         return state, obs.astype(self.spec.obs_dtype)
 
     def step(
-        self, state: Any, actions: Array, keys: Array, restart: bool = True
+        self, state: Any, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[Any, TimeStep]:
         obs, state, reward, terminated, truncated, info = jax.vmap(
             lambda *inputs: self._env.step(*inputs, self._params)

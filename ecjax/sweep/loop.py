@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ecjax import normalizer, replay
+from ecjax import normalizer, platforms, replay
 from ecjax.agents import Transition
 from ecjax.config.settings import REPLAYING
 from ecjax.envs import JaxEnv, TimeStep
@@ -208,14 +208,17 @@ class PureStages:
     def rollout(
         self, actor: Actor, world: World, learner: Learner, numbers: Traced
     ) -> tuple[Actor, World, Rollout]:
+        env, length = self.env, self.recipe.shapes.rollout
+        assert env is not None
+        with jax.default_matmul_precision("highest"):
+            ahead = env.draw_ahead(world.env, length) if platforms.accelerated.value else None
+
         def step(carry: tuple[Actor, World], _: None) -> tuple[tuple[Actor, World], Rollout]:
-            assert self.env is not None
             actor, before = carry
             actor, decision, env_action, keys = self.act(actor, learner, numbers, before.obs)
-            after, outcome = step_envs(self.env, before, env_action, keys, restart=True)
+            after, outcome = step_envs(env, before, env_action, keys, restart=True, ahead=ahead)
             return (actor, after), record(before.obs, decision, outcome)
 
-        length = self.recipe.shapes.rollout
         (actor, world), steps = jax.lax.scan(step, (actor, world), length=length)
         return actor, world, jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), steps)
 
@@ -302,19 +305,20 @@ def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
     split = jax.vmap(lambda key: jax.random.split(key, count))(seeding.standard(keys))
     with jax.default_matmul_precision("highest"):
         state, obs = env.reset(split.reshape(-1))
+        state = env.essentials(state)
     return World(strongly_typed(state), obs.reshape(len(keys), count, *obs.shape[1:]))
 
 
 def step_envs(
-    env: JaxEnv, world: World, actions: Array, keys: Array, restart: bool
+    env: JaxEnv, world: World, actions: Array, keys: Array, restart: bool, ahead: Any = None
 ) -> tuple[World, TimeStep]:
     """Step `[runs, envs]` environments as one flat batch."""
     flat_actions = actions.reshape(keys.size, *actions.shape[2:])
     keys = keys if env.takes_any_key else seeding.standard(keys)
     with jax.default_matmul_precision("highest"):
-        state, outcome = env.step(world.env, flat_actions, keys.ravel(), restart)
+        state, outcome = env.step(world.env, flat_actions, keys.ravel(), restart, ahead)
     outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
-    return World(state, outcome.obs), outcome
+    return World(env.essentials(state), outcome.obs), outcome
 
 
 def strongly_typed(tree: Any) -> Any:

@@ -6,7 +6,7 @@ from brax import envs as brax_envs
 from brax.envs.base import Env, State
 
 import ecjax
-from ecjax import InputError, envs
+from ecjax import InputError, envs, platforms
 from ecjax.envs.brax_env import BraxEnv
 from ecjax.sweep.compiling import UNOPTIMIZED, known
 from tests.helpers import (
@@ -43,11 +43,15 @@ def quick_jit(function, **options):
     return jax.jit(function, compiler_options=known(UNOPTIMIZED), **options)
 
 
-def rollout(env, actions, key=0):
+def rollout(env, actions, key=0, ahead=False):
     keys = jax.random.split(jax.random.key(key), actions.shape[1])
     state, first = env.reset(keys)
-    steps = jax.lax.scan(lambda state, action: env.step(state, action, keys), state, actions)[1]
-    return first, steps
+    starts = env.draw_ahead(state, len(actions)) if ahead else None
+
+    def step(state, action):
+        return env.step(state, action, keys, ahead=starts)
+
+    return first, jax.lax.scan(step, env.essentials(state), actions)[1]
 
 
 def test_final_observations_are_real_and_starts_are_fresh():
@@ -83,6 +87,34 @@ def test_resets_are_rare_and_do_not_depend_on_neighbours():
     assert len(calls) <= 12
     _, others = rollout(BraxEnv("drift", Drift(), 10), staggered.at[:, 1:].set(0))
     np.testing.assert_array_equal(steps.obs[:, 0], others.obs[:, 0])
+
+
+def test_starts_drawn_ahead_are_the_same_even_if_every_step_ends_an_episode():
+    env = BraxEnv("drift", Drift(), 7)
+    # An action of 1 ends the episode: always, never, and at random.
+    actions = np.random.default_rng(0).random((30, 3, 1), np.float32) < [[1], [0], [0.3]]
+    (_, lazily), (_, ahead) = (rollout(env, 1.0 * actions, ahead=flag) for flag in (False, True))
+    np.testing.assert_array_equal(ahead.obs, lazily.obs)
+    assert len(np.unique(ahead.obs[:, 0])) == 30
+
+
+class Delayed(Drift):
+    """Pays the action of two steps ago, which reaches the reward only through `info`."""
+
+    def reset(self, rng):
+        return super().reset(rng).replace(info=dict.fromkeys(("last", "older", "unread"), 0.0))
+
+    def step(self, state, action):
+        info = {"last": action[0], "older": state.info["last"], "unread": action[0]}
+        return state.replace(reward=state.info["older"], info=info)
+
+
+def test_a_loop_carries_all_that_later_steps_read_and_nothing_else():
+    env = BraxEnv("delayed", Delayed(), 4)
+    _, steps = rollout(env, jnp.arange(1.0, 9.0).reshape(8, 1, 1))
+    assert steps.reward.ravel().tolist() == [0, 0, 1, 2, 0, 0, 5, 6]
+    state = env.reset(jax.random.split(jax.random.key(0)))[0]
+    assert env.essentials(state).sim.info["unread"] is None
 
 
 def test_a_nan_step_is_counted_and_kept_out_of_learning():
@@ -173,7 +205,7 @@ def test_an_mjx_sweep_compiles_once_and_resumes_bit_identical():
     assert " mjx" in " ".join(str(results).split())
 
 
-def test_mjx_stops_its_line_search_early_and_moves_the_same():
+def test_mjx_stops_its_line_search_early_on_a_cpu_and_moves_the_same():
     env = envs.make("brax/inverted_pendulum")
     bare = brax_envs.get_environment("inverted_pendulum", backend="mjx")
     keys, pushes = jax.random.split(jax.random.key(0), 2), jnp.array([[1.0], [-0.3]])
@@ -181,7 +213,11 @@ def test_mjx_stops_its_line_search_early_and_moves_the_same():
     ours = quick_jit(lambda sim: env.step(state._replace(sim=sim), pushes, keys, False)[0].sim)
     theirs = quick_jit(jax.vmap(bare.step))
     fixed_search = f"length={bare.sys.opt.ls_iterations}"
-    assert fixed_search not in str(ours.trace(state.sim).jaxpr)
+    with platforms.accelerated(True):
+        assert fixed_search in str(ours.trace(state.sim).jaxpr)
+    with platforms.accelerated(False):
+        assert fixed_search not in str(ours.trace(state.sim).jaxpr)
+        ours = ours.lower(state.sim).compile()
     assert fixed_search in str(theirs.trace(state.sim, pushes).jaxpr)
 
     sim = state.sim
