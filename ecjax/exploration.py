@@ -4,6 +4,7 @@ Extra early exploration belongs in the *choice*. Every stored step is then a tru
 noisy task that the agent will finally face.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ecjax.platforms import barrier_on_cpu
+from ecjax.platforms import barrier_on_cpu, two_forms
 
 
 class Action(NamedTuple):
@@ -151,13 +152,27 @@ def _uniform_action(uniform: Array, num_actions: int) -> Array:
 
 def categorical(uniform: Array, weights: Array) -> Array:
     """The index `[...]` that a uniform draw picks among `weights` `[..., A]`. Zeros never win."""
-    weights, count = weights.astype(jnp.float32), weights.shape[-1]
-    # A CPU takes a short running sum much faster as a product.
-    if count <= 64:
-        starts = jnp.dot(weights, np.tri(count, k=-1, dtype=np.float32).T, precision="highest")
+    weights = weights.astype(jnp.float32)
+    if weights.shape[-1] <= 64:
+        starts = _sums_before(weights)
     else:
         starts = jnp.cumsum(jnp.roll(weights.at[..., -1].set(0), 1, axis=-1), axis=-1)
     total = starts[..., -1:] + weights[..., -1:]
     reached = (starts <= uniform[..., None] * total) & (weights > 0)
     index = jax.lax.broadcasted_iota(jnp.int32, reached.shape, reached.ndim - 1)
     return jnp.max(jnp.where(reached, index, 0), axis=-1)
+
+
+def _sums_as_product(weights: Array) -> Array:
+    earlier = np.tri(weights.shape[-1], k=-1, dtype=np.float32).T
+    return jnp.dot(weights, earlier, precision="highest")
+
+
+def _sums_term_by_term(weights: Array) -> Array:
+    index = jax.lax.broadcasted_iota(jnp.int32, weights.shape, weights.ndim - 1)
+    terms = (jnp.where(index > at, weights[..., at, None], 0) for at in range(weights.shape[-1]))
+    return functools.reduce(jnp.add, terms)
+
+
+# A CPU takes a short running sum much faster as a product. On an accelerator, terms fuse.
+_sums_before = two_forms(_sums_as_product, _sums_term_by_term)

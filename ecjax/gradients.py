@@ -19,7 +19,7 @@ def with_gradient(
 ) -> Function:
     """`fast`, a function of arrays, with `forward` and `backward` as in `jax.custom_vjp`.
 
-    What `forward` saves is a tuple of arrays. `jax.jvp` differentiates `plain`, which equals `fast`.
+    `forward` saves a tuple of arrays. `jax.jvp` differentiates `plain`, which equals `fast`.
     """
     function = jax.custom_jvp(fast)
 

@@ -20,6 +20,8 @@ SMALL_WINDOW = 128
 # Matrix kernels waste most of their work on results with no more columns than this.
 NARROW = 8
 NORM_EPSILON = 1e-6
+# The matmul precision that multiplies in bfloat16 and adds in float32.
+BFLOAT16 = "BF16_BF16_F32"
 
 # The CPU's forms transpose on purpose. Barriers keep XLA from undoing that.
 _hold = jax.lax.optimization_barrier
@@ -75,7 +77,7 @@ def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Ar
     return by_x, _hold(_hold(grad.T) @ x).T
 
 
-_cpu_matmul = with_gradient(
+_cpu_matmul: Callable[..., Array] = with_gradient(
     _product, lambda *inputs: (_cpu_matmul(*inputs), inputs), _matmul_backward, jnp.matmul
 )
 _matmul = two_forms(_cpu_matmul, jnp.matmul)
@@ -131,9 +133,14 @@ def _convolution(stride: int) -> Callable[..., Array]:
             return _convolve_as_product(images, kernel, bias)
         return with_cpu_gradient(images, kernel) + bias[None, None, None]
 
-    return two_forms(
-        on_cpu, lambda images, kernel, bias: bare(images, kernel) + bias[None, None, None]
-    )
+    def elsewhere(images: Array, kernel: Array, bias: Array) -> Array:
+        # JAX applies this precision to products, but not to convolutions.
+        if jax.default_matmul_precision.value != BFLOAT16:
+            return bare(images, kernel) + bias[None, None, None]
+        rounded = bare(images.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
+        return rounded.astype(kernel.dtype) + bias[None, None, None]
+
+    return two_forms(on_cpu, elsewhere)
 
 
 def _convolve_as_product(images: Array, kernel: Array, bias: Array) -> Array:

@@ -20,6 +20,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ecjax import exploration
+from ecjax.platforms import two_forms
 
 Critic = Callable[[Array], Array]
 """Maps actions `[..., D]` to values `[...]`, with parameters and observations already bound."""
@@ -102,9 +103,7 @@ def mixture_value(
     q_value, greedy = _greedy(q_value, q_selector)
     exploration.check_alpha(alpha, greedy.shape)
     if base_policy is None:
-        # On a CPU a product is faster than a sum along short rows.
-        count = q_value.shape[-1]
-        drawn = jnp.dot(q_value, jnp.full(count, 1 / count), precision="highest")
+        drawn = _row_mean(q_value)
     else:
         shares = exploration.checked_base_policy(base_policy, q_value.shape)
         drawn = jnp.sum(_share_of(shares, q_value), axis=-1)
@@ -344,8 +343,25 @@ def _greedy(q_value: ArrayLike, q_selector: ArrayLike) -> tuple[Array, Array]:
     return q_value, jnp.argmax(q_selector, axis=-1)
 
 
-def _pick(q: Array, action: Array) -> Array:
+def _gather(q: Array, action: Array) -> Array:
     return jnp.take_along_axis(q, action[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def _masked_sum(q: Array, action: Array) -> Array:
+    is_picked = jax.nn.one_hot(action, q.shape[-1], dtype=bool)
+    return jnp.sum(jnp.where(is_picked, q, 0), axis=-1, dtype=q.dtype)
+
+
+def _mean_as_product(q: Array) -> Array:
+    return jnp.dot(
+        q, jnp.full(q.shape[-1], 1 / q.shape[-1], jnp.result_type(q, float)), precision="highest"
+    )
+
+
+# On an accelerator the mask and its gradient fuse with the work around them.
+_pick = two_forms(_gather, _masked_sum)
+# On a CPU a product is faster than a sum along short rows.
+_row_mean = two_forms(_mean_as_product, lambda q: jnp.mean(q, axis=-1))
 
 
 def _share_of(share: Array, value: Array) -> Array:

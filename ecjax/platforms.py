@@ -20,25 +20,27 @@ def two_forms(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Call
     """One function from two that take the same arrays and give the same result."""
     # Without `jit`, each eager call would compile anew.
     either = jax.jit(functools.partial(jax.lax.platform_dependent, cpu=on_cpu, default=elsewhere))
-
-    def chosen(*arrays: Any) -> Any:
-        return {None: either, False: on_cpu, True: elsewhere}[accelerated.value](*arrays)
-
-    return chosen
+    forms: dict[bool | None, Callable[..., Any]] = {None: either, False: on_cpu, True: elsewhere}
+    return lambda *arrays: forms[accelerated.value](*arrays)
 
 
 barrier_on_cpu = two_forms(jax.lax.optimization_barrier, lambda tree: tree)
 """Keeps XLA's CPU back end from fusing across a value. On a GPU that would only add kernels."""
 
 
-def repeat(count: Array | int, most: int, turn: Callable[[Any, Any], Any], start: Any) -> Any:
+def repeat(
+    count: Array | int, most: int, turn: Callable[[Any, Any], Any], start: Any, unroll: int = 1
+) -> Any:
     """Apply `turn(index, carry)` `count` times, where `count` is at most `most`.
 
     A loop of unknown length makes the host wait for an accelerator at every turn. So if `count` is
-    traced, an accelerator takes `most` turns and discards the spare ones.
+    traced, an accelerator takes `most` turns and discards the spare ones. `unroll` applies only to
+    a known `count`.
     """
     if isinstance(count, int):
-        return jax.lax.fori_loop(0, count, turn, start, unroll=count == 1) if count else start
+        if count <= 1:
+            return turn(0, start) if count else start
+        return jax.lax.fori_loop(0, count, turn, start, unroll=unroll)
 
     def masked(start: Any) -> Any:
         def maybe(index: Any, carry: Any) -> Any:

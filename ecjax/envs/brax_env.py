@@ -218,7 +218,7 @@ class BraxEnv(JaxEnv):
         while True:
             read = partial_eval.dce_jaxpr(jaxpr, [*needed, True, True, True])[1][:-1]
             if (more := list(map(operator.or_, needed, read))) == needed:
-                return structure.unflatten(needed)
+                return jax.tree.unflatten(structure, needed)
             needed = more
 
 
