@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from brax.envs import base as brax
 from flax import struct
 from gymnax.environments import environment, spaces
 
@@ -103,6 +104,19 @@ class Poisoned(Probe):
 
     def outcome(self, key, time, action):
         return jnp.where((time == 29) & (action == 1), jnp.nan, 1.0), False
+
+
+class Drift(brax.Env):
+    """A Brax-style task. It breaks down after an action above 0.9, and does not notice."""
+
+    observation_size, action_size, backend = 1, 1, "none"
+
+    def reset(self, rng):
+        return brax.State(None, jax.random.uniform(rng, (1,)), jnp.float32(0), jnp.float32(0))
+
+    def step(self, state, action):
+        obs = jnp.where(action > 0.9, jnp.nan, state.obs + 1)
+        return state.replace(obs=obs, reward=obs[0] * 0 + 1)
 
 
 def box(low=-1.0, high=1.0):

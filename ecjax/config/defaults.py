@@ -101,13 +101,22 @@ BY_AGENT_AND_FAMILY: dict[tuple[str, str], dict[str, Any]] = {
 }
 
 
+# A step of Brax's physics is many small kernels, whose number does not grow with the environments.
+BRAX_ENVS = 50
+
+
 def fill(
-    given: dict[str, Any], family: str, image_side: int | None, time_limit: int
+    given: dict[str, Any], family: str, image_side: int | None, time_limit: int, is_brax: bool
 ) -> dict[str, Any]:
     """All of a run's sweepable settings. `given` must name the agent."""
     agent = given["agent"]
     values = {name: s.default for name, s in SETTINGS.items() if s.sweepable and not s.add_on}
     values |= BY_AGENT[agent] | BY_AGENT_AND_FAMILY.get((agent, family), {})
+    if is_brax:
+        # The steps between two bouts of updates stay as they are, also if one factor is given.
+        cycle = values["num_envs"] * values["rollout"]
+        count = given.get("num_envs", min(max(cycle // given.get("rollout", 1), 1), BRAX_ENVS))
+        values |= {"num_envs": count, "rollout": max(cycle // count, 1)}
     values |= {"time_limit": time_limit, "conv": _convolutions(image_side)} | given
 
     steps = values["steps"]

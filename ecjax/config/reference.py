@@ -14,7 +14,8 @@ keyword of `ecjax.train`. "Steps" are environment steps of one run, summed over 
 
 Defaults follow the agent and the task's family: *vector*, *image* (MinAtar and other pictures),
 *body* (MuJoCo and Brax), *atari* or *grid*. `explore_steps` is a fifth of the run for ddqn, at
-most 1,000,000, and a tenth for pqn.
+most 1,000,000, and a tenth for pqn. On Brax bodies, `num_envs` is 50 and `rollout` 2; if only one
+is given, the other keeps their product near 100, with 50 environments at most.
 `conv` is `[[16, 3, 1]]` for images up to 16 pixels on their shorter side,
 `[[16, 4, 2], [32, 3, 2]]` up to 35, and the paper's three layers from 36.
 """

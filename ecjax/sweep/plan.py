@@ -56,8 +56,11 @@ class Plan:
         return self.seeds.seed_start + run % self.seeds.seeds
 
 
-def make_plan(config: Config) -> Plan:
-    """Expand and check a configuration. Nothing is compiled or written."""
+def make_plan(config: Config, brax_defaults: bool = True) -> Plan:
+    """Expand and check a configuration. Nothing is compiled or written.
+
+    Without `brax_defaults`, Brax tasks take the defaults of other bodies.
+    """
     if "env" not in config.axes:
         raise InputError("no environment was given; add --env, such as --env gymnax/CartPole-v1")
     single = {name: values[0] for name, values in config.axes.items()}
@@ -73,7 +76,7 @@ def make_plan(config: Config) -> Plan:
 
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     made: dict[Any, envs.Env] = {}
-    resolved = [_resolve(point, config, made) for point in points]
+    resolved = [_resolve(point, config, made, brax_defaults) for point in points]
     for case in (Case({}, axes), *config.cases):
         reached = [v for p, v in zip(points, resolved, strict=True) if case.matches(p)]
         for name in case.values:
@@ -97,7 +100,13 @@ def make_plan(config: Config) -> Plan:
     return plan
 
 
-def _resolve(point: dict[str, Any], config: Config, made: dict[Any, envs.Env]) -> Variant:
+def is_brax_body(env: envs.Env) -> bool:
+    return env.spec.family == "body" and isinstance(env, envs.JaxEnv)
+
+
+def _resolve(
+    point: dict[str, Any], config: Config, made: dict[Any, envs.Env], brax_defaults: bool
+) -> Variant:
     given = dict(point)
     for case in config.cases:
         if case.matches(point):
@@ -115,7 +124,8 @@ def _resolve(point: dict[str, Any], config: Config, made: dict[Any, envs.Env]) -
 
     given.setdefault("agent", "ddpg" if spec.num_actions is None else "ddqn")
     given.setdefault("backend", env.details.get("backend"))
-    values = defaults.fill(given, spec.family, spec.image_side, spec.time_limit)
+    is_brax = brax_defaults and is_brax_body(env)
+    values = defaults.fill(given, spec.family, spec.image_side, spec.time_limit, is_brax)
     context = values | {"family": spec.family, "library": library}
     settings = {
         name: value

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from brax import envs as brax_envs
-from brax.envs.base import Env, State
 
 import ecjax
 from ecjax import InputError, envs, platforms
@@ -18,25 +17,20 @@ from tests.helpers import (
     train,
     weights,
 )
+from tests.probes import Drift
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.usefixtures("unoptimized"),
 ]
-TINY = {"criterion": "surrogate", "hidden": [8], "rollout": 10, "replay_size": 400, "batch_size": 8}
-
-
-class Drift(Env):
-    """A Brax-style task. It breaks down after an action above 0.9, and does not notice."""
-
-    observation_size, action_size, backend = 1, 1, "none"
-
-    def reset(self, rng):
-        return State(None, jax.random.uniform(rng, (1,)), jnp.float32(0), jnp.float32(0))
-
-    def step(self, state, action):
-        obs = jnp.where(action > 0.9, jnp.nan, state.obs + 1)
-        return state.replace(obs=obs, reward=obs[0] * 0 + 1)
+TINY = {
+    "num_envs": 1,
+    "criterion": "surrogate",
+    "hidden": [8],
+    "rollout": 10,
+    "replay_size": 400,
+    "batch_size": 8,
+}
 
 
 def quick_jit(function, **options):
