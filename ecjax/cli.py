@@ -65,13 +65,19 @@ def run(argv: Sequence[str]) -> int:
 
 def _train(args: argparse.Namespace) -> None:
     config = parse.combine(args.file, _settings(args))
-    if (args.device_gb or args.devices) and not args.dry_run:
-        raise InputError("--device-gb and --devices only plan; add --dry-run")
+    if (args.device_gb or args.devices or args.compile_for) and not args.dry_run:
+        raise InputError("--device-gb, --devices and --compile-for only plan; add --dry-run")
     if args.dry_run:
+        size = args.device_gb and parse.checked("memory_gb", args.device_gb)
+        import jax
+
+        if args.compile_for:
+            # Otherwise the compiler's plugin looks for a card, and fails without one.
+            jax.config.update("jax_platforms", "cpu")
+        _hush_idle_plugins()
         from ecjax.sweep import forecast
 
-        size = args.device_gb and parse.checked("memory_gb", args.device_gb)
-        print(forecast.describe(config, size, args.devices))
+        print(forecast.describe(config, size, args.devices, args.compile_for))
         return
     _start_jax(args)
     from ecjax import api
@@ -105,7 +111,8 @@ def _evaluate(args: argparse.Namespace) -> None:
     from ecjax.store.folder import Folder
 
     manifest = Folder(args.folder).read_manifest()
-    video = manifest.parts[0]["runs"][0] if args.video is FIRST_RUN else args.video
+    first = min(run for part in manifest.parts for run in part["runs"])
+    video = first if args.video is FIRST_RUN else args.video
     options = {"alpha": args.alpha, "sigma": args.sigma, "episodes": args.episodes, "video": video}
     print(noise_test.render(manifest, ecjax.evaluate(args.folder, **options)))
     film = "" if video is None else f", run-{video}.gif"
@@ -163,6 +170,15 @@ def _set_up_jax() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Orbax logs a traceback for a failed save, which is reported here in one line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    _hush_idle_plugins()
+
+
+def _hush_idle_plugins() -> None:
+    """With the GPU compiler installed and no card, JAX logs a traceback at every start."""
+    from ecjax.sweep import hardware
+
+    if not hardware.present_kinds():
+        logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
 
 
 def _start_jax(args: argparse.Namespace) -> None:
@@ -233,6 +249,10 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--dry-run", action="store_true", help="Print the plan and stop.")
     train.add_argument("--device-gb", metavar="X", help="Plan for accelerators of this size.")
     train.add_argument("--devices", type=_count, metavar="N", help="Plan for this many devices.")
+
+    train.add_argument(
+        "--compile-for", choices=["h100"], help="Compile for this card, and count its kernels."
+    )
 
     resume = command("resume", _resume, "Go on with the sweep in a folder.")
     resume.add_argument("folder", metavar="DIR")

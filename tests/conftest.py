@@ -44,6 +44,12 @@ def unoptimized(monkeypatch):
 
 
 @pytest.fixture
+def as_accelerator(monkeypatch):
+    """Once called, the CPU is laid out, traced for and driven as an accelerator is."""
+    return lambda: monkeypatch.setattr("ecjax.sweep.hardware.is_accelerator", lambda device: True)
+
+
+@pytest.fixture
 def no_rank_promotion():
     with jax.numpy_rank_promotion("raise"):
         yield

@@ -1,6 +1,7 @@
 """What many tests need: small sweeps, real processes, and a look inside checkpoints."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pandas as pd
 import pytest
 
 import ecjax
+from ecjax import platforms
 from ecjax.config import parse
 from ecjax.errors import Stopped
 from ecjax.store.checkpoints import PartCheckpoints
@@ -52,18 +54,21 @@ def train_small(out, **changes):
 def first_block(**settings):
     plan = make_plan(parse.from_table(settings))
     groups = layout.find_groups(plan)
-    part = layout.lay_out(plan, groups, hardware.detect())[0]
+    part = layout.lay_out(plan, groups, dataclasses.replace(hardware.detect(), device=None))[0]
     device = jax.local_devices()[0]
     return Block(plan, groups[0], part, part.blocks[0], Placement(device, device, 1))
 
 
 def trace_chunk(block):
-    program, cycles = block.program, jax.ShapeDtypeStruct((), np.int32)
-    return program.chunk.jitted.trace(program.abstract_state, block._numbers, cycles)
+    call = block.program.chunk_call(block.placement.device, None)
+    return call.function.trace(call.device, *call.inputs)
 
 
 def lower_chunk(block, platform):
-    return trace_chunk(block).lower(lowering_platforms=(platform,)).as_text()
+    call = block.program.chunk_call(None, block.group.cadence.usual_chunk)
+    with platforms.accelerated(True):
+        traced = call.function.jitted.trace(*call.inputs)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def interrupt(monkeypatch, when, run):
@@ -88,7 +93,8 @@ def assert_same_sweep(first, second):
 
 
 def memory_for_one_small_block():
-    return 3 * first_block(**SMALL).group.footprint.on_device(False) / 1e9 / hardware.USABLE_SHARE
+    need = first_block(**SMALL).group.need(2, False, hardware.detect())
+    return 1.4 * (need.held + need.working) / 1e9 / hardware.USABLE_HOST_SHARE
 
 
 @contextlib.contextmanager
@@ -155,6 +161,8 @@ def saved(folder, prefix, runs=None):
     files = Folder(folder)
     by_run = {}
     for number, part in enumerate(files.read_manifest().parts):
+        if not part["runs"]:
+            continue
         state = PartCheckpoints(files, number).newest_complete().read("state")
         wanted = {k: v for k, v in state.items() if k.startswith(prefix) and v.ndim > 1}
         for place, run in enumerate(part["runs"]):

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from ecjax import exploration, losses
+from ecjax import exploration, losses, platforms
 from ecjax.agents import base
 from ecjax.agents.base import Agent, Criterion, Metrics, Network, PerState, Transition
 from ecjax.exploration import Action
@@ -161,15 +161,19 @@ def ddpg(
         )
         return state, -minus_q
 
-    def update(before: DDPGState, batch: Transition, key: Array) -> tuple[DDPGState, Metrics]:
+    def update(
+        before: DDPGState, batch: Transition, key: Array, actor_is_due: bool | None = None
+    ) -> tuple[DDPGState, Metrics]:
+        """A caller that knows `actor_is_due` spares an accelerator the moves that it discards."""
         critic_key, actor_key = jax.random.split(key)
         state, metrics = move_critics(before, batch, critic_key)
         if actor_period == 1:
             state, mean_q = move_actor(state, before.critic, batch.obs, actor_key)
             return state, metrics | {"mean_q": mean_q}
         due, phase = jnp.divmod(state.actor_phase + 1, actor_period)
-        state = jax.lax.fori_loop(
-            0, due, lambda _, s: move_actor(s, s.critic, batch.obs, actor_key)[0], state
+        moves = due if actor_is_due is None else int(actor_is_due)
+        state = platforms.repeat(
+            moves, 1, lambda _, s: move_actor(s, s.critic, batch.obs, actor_key)[0], state
         )
         return state._replace(actor_phase=phase), metrics
 

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from ecjax import losses
+from ecjax import losses, platforms
 from ecjax.agents import base
 from ecjax.agents.base import Agent, Criterion, Metrics, Network, PerState, Transition
 from ecjax.exploration import Action
@@ -95,8 +95,7 @@ def ddqn(
         grads, metrics = jax.grad(objective, has_aux=True)(state.params)
         params, opt_state = base.descend(optimizer, state.params, state.opt_state, grads)
         due, phase = jnp.divmod(state.target_phase + period.denominator, period.numerator)
-        # A loop of zero or one turns leaves the target in place, where a `cond` would copy it.
-        target = jax.lax.fori_loop(0, due, lambda *_: params, state.target_params)
+        target = platforms.repeat(due, 1, lambda *_: params, state.target_params)
         return DDQNState(params, target, opt_state, phase), metrics
 
     return Agent(init, act, update, policy, state_axes=DDQNState(0, 0, 0, None))

@@ -253,7 +253,9 @@ class Shapes:
         criterion=("surrogate",),
     )
     precision: Literal["float32", "tensorfloat32", "bfloat16"] = setting(
-        "Precision of the networks' matrix products on an accelerator.", "float32", agent=DEEP
+        "Precision of the networks' products and convolutions on an accelerator.",
+        "float32",
+        agent=DEEP,
     )
     train_episodes: Envs = setting("K: `train_return` is the mean of the last K episodes.", 20)
     test_episodes: Episodes = setting("N: episodes per test; 0 turns testing off.", 10)
@@ -284,7 +286,7 @@ class Layout:
     block_size: Count = setting("Runs vmapped together; by default chosen for the device.")
     replay_location: Literal["device", "host"] = setting("By default, the device if replay fits.")
     overlap: Switch = setting(
-        "Learn while the host emulates and samples, one rollout behind. On for accelerators."
+        "Learn while the host emulates and samples, one rollout behind. Off by default."
     )
 
 
@@ -295,7 +297,9 @@ class Machine:
     checkpoint_seconds: Rate = setting(
         "Time between checkpoints. By default 600, or longer if saving would cost over 3%."
     )
-    memory_gb: Rate = setting("Memory per device; by default what this machine has free.")
+    memory_gb: Rate = setting(
+        "Memory per device; by default what is free, or what JAX grants on a card."
+    )
     tensorboard: Switch = setting("Write live curves to the folder's tensorboard/.", False)
 
 

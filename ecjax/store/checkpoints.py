@@ -79,6 +79,11 @@ class PartCheckpoints:
             )
         return self.latest
 
+    def remove(self) -> None:
+        with reporting_failure(self.path):
+            if self.path.exists():
+                self.path.rmtree()
+
     def save(self, items: Iterable[tuple[str, Arrays]], history: np.ndarray) -> None:
         """Write items one at a time, so that memory is needed for only one of them."""
         with reporting_failure(self.path):

@@ -1,8 +1,9 @@
 """A block of runs as the host sees it: its state, its place in the schedule and its rows."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +14,17 @@ from ecjax.config.settings import Schedule
 from ecjax.envs import HostEnv, Pool
 from ecjax.errors import InputError
 from ecjax.store.metrics import ROW
-from ecjax.sweep import loop, seeding, testing
+from ecjax.sweep import hardware, loop, seeding, testing
 from ecjax.sweep.layout import Group, Part
 from ecjax.sweep.numbers import stacked_numbers
 from ecjax.sweep.plan import Plan
-from ecjax.sweep.program import HostStages
+from ecjax.sweep.program import HostStages, Readings
 
 # Short enough to answer a signal at once, long enough to hide the host's work.
-CHUNK_SECONDS = 0.4
+TURN_SECONDS = 0.4
+
+Chunks = list[tuple[Callable[..., loop.State], int]]
+"""Compiled chunks, each with its number of cycles."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Block:
         self.timetable = Timetable(group.schedule, group.recipe.steps_per_cycle)
         self.lock = threading.Lock()
         """Held while the state, the cycle and the rows change."""
+        self.is_sound = True
+        """False once such a change has failed half way. The block must then not be saved."""
         self.state: loop.State | None = None
         self.cycle = 0
         self.rows: list[np.ndarray] = []
@@ -75,7 +81,9 @@ class Block:
         self._numbers = jax.device_put(numbers, placement.device)
         self._device_seeds = jax.device_put(np.array(self._seeds, np.int32), placement.device)
         self._testing = group.recipe.shapes.test_episodes > 0
-        self._chunk_cycles = 1
+        self._is_accelerated = hardware.is_accelerator(placement.device)
+        self._is_staged = group.is_staged(part.host_replay)
+        self._cycles_per_turn = 1
         self._pool: Pool | None = None
         self._stages: HostStages | None = None
 
@@ -121,26 +129,61 @@ class Block:
         with self.lock:
             self.state = state
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self.lock:
+            self.is_sound = False
+            yield
+            self.is_sound = True
+
     def _train(self, due: int, halted: Callable[[], bool]) -> None:
-        if isinstance(self.group.env, HostEnv) or self.part.host_replay:
+        if self._is_staged:
             self._train_in_stages(due, halted)
             return
-        cycles = min(self._chunk_cycles, due - self.cycle)
-        inputs = self._numbers, np.int32(cycles)
-        chunk = self.program.chunk.prepare(self.placement.device, self.state, *inputs)
-        with self.lock:
+        chunks, before = self._next_chunks(due, self._cycles_per_turn), self.cycle
+        with self._changing():
             if halted():
                 return
             began = time.perf_counter()
-            self.state = jax.block_until_ready(chunk(self.state, *inputs))
-            self.cycle += cycles
-        # Chunks are sized by the clock, which is safe because their ends change no number.
-        fitting = int(cycles * CHUNK_SECONDS / (time.perf_counter() - began))
+            self._queue(chunks)
+            jax.block_until_ready(self.state)
+        # Turns are sized by the clock, which is safe because their ends change no number.
+        fitting = int((self.cycle - before) * TURN_SECONDS / (time.perf_counter() - began))
         # Cycles before learning starts are far cheaper than those after it.
-        warm_up = -(-self.group.recipe.shapes.learning_starts // self.timetable.steps_per_cycle)
-        if self.cycle - cycles < warm_up:
-            fitting = min(fitting, warm_up - self.cycle)
-        self._chunk_cycles = max(min(fitting, 8 * self._chunk_cycles), 1)
+        if before < self.group.cadence.warm_up:
+            fitting = min(fitting, self.group.cadence.warm_up - self.cycle)
+        self._cycles_per_turn = max(min(fitting, 8 * self._cycles_per_turn), 1)
+        if ahead := self._chunks_ahead(due):
+            with self._changing():
+                if not halted():
+                    self._queue(ahead)
+
+    def _next_chunks(self, limit: int, wanted: int) -> Chunks:
+        """About `wanted` cycles that end by `limit`. This may compile, so hold no lock."""
+        device, end = self.placement.device, min(self.cycle + wanted, limit)
+        if not self._is_accelerated:
+            count = np.int32(min(end - self.cycle, 2**31 - 1))
+            any_length = self.program.chunk.prepare(device, self.state, self._numbers, count)
+            return [(lambda *inputs: any_length(*inputs, count), int(count))]
+        chunks: Chunks = []
+        cycle = self.cycle
+        while cycle < end:
+            chunk = self.group.cadence.next_chunk(cycle, limit)
+            compiled = self.program.fixed_chunk(chunk).prepare(device, self.state, self._numbers)
+            chunks.append((compiled, chunk.cycles))
+            cycle += chunk.cycles
+        return chunks
+
+    def _chunks_ahead(self, limit: int) -> Chunks:
+        """Work that keeps an accelerator busy while the host reads metrics and ends the turn."""
+        if self._is_staged or not self._is_accelerated:
+            return []
+        return self._next_chunks(limit, self._cycles_per_turn // 4 + 1)
+
+    def _queue(self, chunks: Chunks) -> None:
+        for chunk, cycles in chunks:
+            self.state = chunk(self.state, self._numbers)
+            self.cycle += cycles
 
     def _train_in_stages(self, due: int, halted: Callable[[], bool]) -> None:
         if self._stages is None:
@@ -150,58 +193,65 @@ class Block:
                 self._pool = self.group.env.open(np.ravel(each).tolist(), self.placement.threads)
             devices = self.placement.device, self.placement.memory_device
             self._stages = HostStages(self.program, *devices, self._pool, self._numbers)
-        deadline = time.perf_counter() + CHUNK_SECONDS
-        with self.lock:
+        deadline, overlap = time.perf_counter() + TURN_SECONDS, self.part.overlap
+        with self._changing():
             while self.cycle < due and time.perf_counter() < deadline and not halted():
                 assert self.state is not None
-                self.state = loop.cycle(self._stages, self.state, self._numbers, self.part.overlap)
+                earned_in = self.cycle - overlap
+                bout = self.group.cadence.bout(earned_in) if self._is_accelerated else None
+                self.state = loop.cycle(self._stages, self.state, self._numbers, overlap, bout)
                 self.cycle += 1
             jax.block_until_ready(self.state)
 
     def _measure(self, halted: Callable[[], bool], clock: Callable[[], float]) -> None:
         assert self.state is not None
-        state, device = self.state, self.placement.device
-        counts = jax.tree.map(np.array, state.tally)
+        state, cycle, device = self.state, self.cycle, self.placement.device
+        returns = None
+        if self._testing and self.timetable.test_is_due(cycle):
+            subjects = testing.Subjects(self._seeds, state.learner, self._numbers)
+            step, threads = cycle * self.timetable.steps_per_cycle, self.placement.threads
+            returns = testing.mean_returns(self.group, subjects, step, device, threads, halted)
+        readings, zeros = self.program.read(device, state.learner, state.tally, self._numbers)
+        ahead = self._chunks_ahead(self.timetable.next_row(cycle, self._testing))
+        # Exact gaps can take long, so a save waits for them only where that keeps a device busy.
+        row = None if ahead else self._row(cycle, readings, returns, clock)
+        with self._changing():
+            if halted():
+                return
+            self.state = state._replace(tally=state.tally._replace(totals=zeros))
+            self._queue(ahead)
+            self.rows.append(self._row(cycle, readings, returns, clock) if row is None else row)
+            self._news.append(self.rows[-1])
+
+    def _row(
+        self, cycle: int, readings: Readings, returns: np.ndarray | None, clock: Callable[[], float]
+    ) -> np.ndarray:
+        counts, is_finite, policies = jax.device_get(readings)
         totals, steps_per_cycle = counts.totals, self.timetable.steps_per_cycle
         if totals.bad_noise is not None and totals.bad_noise.any():
             raise InputError(self.group.recipe.user.noise_complaint)
         row = np.full(self.part.block_size, np.nan, ROW)
-        row["step"] = self.cycle * steps_per_cycle
+        row["step"] = cycle * steps_per_cycle
         with np.errstate(invalid="ignore"):
             row["train_return"] = counts.recent_returns.sum(axis=1, dtype=float) / counts.filled
             row["loss"], row["mean_q"] = (
                 totals.loss / totals.updates,
                 totals.mean_q / totals.updates,
             )
-        tested = self._testing and self.timetable.test_is_due(self.cycle)
-        if tested:
-            subjects = testing.Subjects(self._seeds, state.learner, self._numbers)
-            step, threads = self.cycle * steps_per_cycle, self.placement.threads
-            row["test_return"] = testing.mean_returns(
-                self.group, subjects, step, device, threads, halted
-            )
-        if (exact_gap := self.group.env.exact_gap) is not None:
-            tables = self.program.policy_tables(device, state.learner, self._numbers)
-            row["gap_greedy"], row["gap_mixture"] = exact_gap(np.stack(tables))
-
-        failed = totals.broken | ~np.asarray(self.program.is_finite(device, state.learner))
-        failed |= tested & ~np.isfinite(row["test_return"])
-        first_bad = np.minimum(
-            self._logged_cycle + 1 + totals.healthy_cycles.astype(int), self.cycle
-        )
+        if policies is not None:
+            row["gap_greedy"], row["gap_mixture"] = self.group.env.exact_gap(np.stack(policies))
+        failed = totals.broken | ~is_finite
+        if returns is not None:
+            row["test_return"] = returns
+            failed |= ~np.isfinite(returns)
+        first_bad = np.minimum(self._logged_cycle + 1 + totals.healthy_cycles.astype(int), cycle)
         row["failed_step"] = np.where(failed, first_bad * steps_per_cycle, np.nan)
         for name in ("episodes", "updates", "invalid_steps"):
             row[name] = getattr(totals, name)
         row = row[: len(self.runs)]
         row["run"], row["seconds"] = self.runs, clock()
         _carry_on(row, self.rows[-1] if self.rows else None)
-
-        zeros = jax.device_put(jax.tree.map(np.zeros_like, totals), device)
-        with self.lock:
-            if not halted():
-                self.rows.append(row)
-                self._news.append(row)
-                self.state = state._replace(tally=state.tally._replace(totals=zeros))
+        return row
 
 
 def _carry_on(row: np.ndarray, previous: np.ndarray | None) -> None:

@@ -2,13 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from typing import Any
 
 import jax
 
 from ecjax import platforms
-from ecjax.sweep import loop
+from ecjax.sweep import hardware, loop
 from ecjax.sweep.recipe import Recipe
 
 Options = dict[str, Any]
@@ -27,8 +28,12 @@ KEEP_BARRIERS: Options = {
 # Where a CPU has AVX-512, this gains about a twentieth.
 WIDE_VECTORS: Options = {"xla_cpu_prefer_vector_width": 512}
 
+# Merging the products that share a kernel takes more kernels to join their inputs than it saves.
+ON_GPU: Options = {"xla_gpu_dot_merger_threshold_mb": 0}
+
 # Compiling one MJX body takes gigabytes, so a machine with many cores must not do them all at once.
-_compiling = threading.Semaphore(2)
+AT_ONCE = 2
+_compiling = threading.Semaphore(AT_ONCE)
 
 
 def learning_options(recipe: Recipe) -> Options:
@@ -52,24 +57,45 @@ class Compiled:
         typed.__name__ = getattr(function, "func", function).__name__
         self.jitted = jax.jit(typed, donate_argnums=donate)
         self._on_cpu = on_cpu or {}
-        self._executables: dict[Any, Callable[..., Any]] = {}
+        self._executables: dict[Any, jax.stages.Compiled] = {}
         self._lock = threading.Lock()
 
-    def prepare(self, device: Any, *args: Any) -> Callable[..., Any]:
-        if device not in self._executables:
-            with (
-                self._lock,
-                _compiling,
-                jax.default_device(device),
-                platforms.accelerated(device.platform != "cpu"),
-            ):
-                if device not in self._executables:
-                    options = known(self._on_cpu) if device.platform == "cpu" else {}
-                    self._executables[device] = self.jitted.lower(*args).compile(options)
-        return self._executables[device]
+    def trace(self, device: Any, *args: Any) -> jax.stages.Traced:
+        """`args` may be shapes alone, and `device` one that can only be compiled for."""
+        there = jax.sharding.SingleDeviceSharding(device)
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, _dtype(x), sharding=there), args
+        )
+        with platforms.accelerated(hardware.is_accelerator(device)):
+            return self.jitted.trace(*shapes)
+
+    def prepare(self, device: Any, *args: Any) -> jax.stages.Compiled:
+        key = device, hardware.is_accelerator(device)
+        if key not in self._executables:
+            with self._lock, _compiling:
+                if key not in self._executables:
+                    options = known({"cpu": self._on_cpu, "gpu": ON_GPU}.get(device.platform, {}))
+                    # Lowering traces too, as for random keys.
+                    with platforms.accelerated(key[1]):
+                        lowered = self.trace(device, *args).lower()
+                    self._executables[key] = lowered.compile(options)
+        return self._executables[key]
 
     def __call__(self, device: Any, *args: Any) -> Any:
         return self.prepare(device, *args)(*args)
+
+
+def _dtype(array: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(array.dtype)
+
+
+def side_by_side(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    """Map a function that compiles. An error or Ctrl-C does not wait for the other calls."""
+    threads = futures.ThreadPoolExecutor(AT_ONCE)
+    try:
+        return list(threads.map(function, *arguments))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 def known(options: Options) -> Options:

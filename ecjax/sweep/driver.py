@@ -4,13 +4,15 @@ Blocks share nothing, so the order in which they are served changes no number.
 """
 
 import contextlib
+import dataclasses
+import itertools
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,9 +21,10 @@ from ecjax.errors import Stopped
 from ecjax.store import metrics
 from ecjax.store.checkpoints import HISTORY, PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
-from ecjax.sweep import layout, snapshot
+from ecjax.sweep import memory, snapshot
 from ecjax.sweep.block import Block, Placement, Timetable
-from ecjax.sweep.hardware import Hardware
+from ecjax.sweep.compiling import side_by_side
+from ecjax.sweep.hardware import Hardware, host_device
 from ecjax.sweep.layout import Group, Part
 from ecjax.sweep.live import Feed
 from ecjax.sweep.plan import Plan
@@ -39,6 +42,7 @@ TICK_SECONDS = 0.1
 class Job:
     """A part, waiting for room, at work on a device, or finished."""
 
+    number: int
     part: Part
     group: Group
     checkpoints: PartCheckpoints
@@ -46,6 +50,7 @@ class Job:
     """As last saved. While the part is at work, its blocks hold newer rows."""
     blocks: list[Block] = field(default_factory=list)
     saved: list[tuple[int, int]] = field(default_factory=list)
+    needs: list[memory.Need] = field(default_factory=list)
 
     @property
     def steps_per_run(self) -> int:
@@ -67,6 +72,15 @@ class Job:
         return np.count_nonzero(self.history["step"] >= self.steps_per_run) == len(self.part.runs)
 
 
+class Shortage(NamedTuple):
+    """Why a sweep cannot go on as it is laid out."""
+
+    too_large: list[int]
+    """Parts that do not fit on a device."""
+    failed_at: int | None
+    """The bytes that a device held when it ran out of memory."""
+
+
 class Driver:
     def __init__(
         self,
@@ -78,14 +92,16 @@ class Driver:
         team: Team,
         check_hold: Callable[[], None],
         feed: Feed,
+        began: float,
     ) -> None:
         self._feed = feed
         self._plan, self._folder, self._manifest = plan, folder, manifest
         self._hardware, self._team, self._check_hold = hardware, team, check_hold
         parts = [Part(**part) for part in manifest.parts]
         self._jobs = [
-            Job(part, groups[part.runs[0]], PartCheckpoints(folder, number))
+            Job(number, part, groups[part.runs[0]], PartCheckpoints(folder, number))
             for number, part in enumerate(parts)
+            if part.runs
         ]
         self._own = self._jobs[team.rank :: team.size]
         self._waiting: list[Job] = []
@@ -93,23 +109,35 @@ class Driver:
         self._busy: dict[futures.Future[None], Block] = {}
         self._halt = threading.Event()
         self._signal = 0
-        self._began = self._last_save = self._next_metrics = time.monotonic()
+        self._began, self._last_save = began, time.monotonic()
+        self._next_metrics = self._last_save
+        self._out_of_memory: list[int] = []
+        """The bytes that devices held when they ran out."""
         self._save_round = 0
 
-    def run(self, show_progress: bool) -> None:
-        """Train until every run is finished. Raises `Stopped`, after saving, at a signal."""
+    def run(self, show_progress: bool) -> Shortage | None:
+        """Train until all runs are finished or memory is short. A signal raises `Stopped`.
+
+        In each case, all that can be saved has been.
+        """
         self._find_checkpoints()
+        if too_large := self._team.pool("too large", self._size_up()):
+            return Shortage(too_large, None)
         total = sum(job.steps_per_run * len(job.part.runs) for job in self._jobs)
         done = sum(self._team.gather("began", self._steps_done()))
         progress = Progress(total, done, show_progress and self._team.leads)
         threads = futures.ThreadPoolExecutor(self._hardware.workers // self._hardware.hosts)
         try:
             with _hearing_signals(self._hear), contextlib.closing(progress):
-                self._work(threads, progress)
+                with self._surviving_shortage():
+                    self._work(threads, progress)
                 self._halt.set()
-                self._save_resident()
+                for job in itertools.chain(*self._resident.values()):
+                    with self._surviving_shortage():
+                        self._save(job)
                 self._pass_on(now=True)
                 heard = max(self._team.gather("saved", self._signal))
+                failed_at = self._team.pool("failed at", self._out_of_memory)
                 self._team.decide("metrics", self._write_metrics)
         finally:
             # A thread that is still compiling or testing will change nothing.
@@ -117,6 +145,26 @@ class Driver:
             threads.shutdown(wait=False)
         if heard:
             raise Stopped(heard)
+        if not failed_at:
+            return None
+        futures.wait(self._busy)
+        for job in self._own:
+            for block in job.blocks:
+                block.close()
+        return Shortage([], min(failed_at))
+
+    @contextlib.contextmanager
+    def _surviving_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not memory.ran_out(error):
+                raise
+            loads = (
+                memory.load(self._needs_on(device), self._hardware) for device in self._resident
+            )
+            self._out_of_memory.append(max(load[0] for load in loads))
+            self._team.post("out of memory", True)
 
     def _find_checkpoints(self) -> None:
         for job in self._own:
@@ -124,10 +172,22 @@ class Driver:
                 job.history = checkpoint.history()
                 self._feed.restore(job.history)
             if not job.is_finished():
-                needed = job.part.bytes_needed(job.group)
-                layout.check_fits(needed, self._hardware, job.checkpoints.path.name)
                 self._waiting.append(job)
         self._began -= max((job.history["seconds"].max(initial=0) for job in self._own), default=0)
+
+    def _size_up(self) -> list[int]:
+        """Compile for the unfinished parts, and name those that do not fit on a device."""
+
+        def fits(job: Job) -> bool:
+            # A block far too large may not even compile.
+            for hardware in (dataclasses.replace(self._hardware, device=None), self._hardware):
+                job.needs = job.part.needs(job.group, hardware)
+                if memory.fitting_share(job.needs, hardware) < 1:
+                    return False
+            return True
+
+        fitting = zip(self._waiting, side_by_side(fits, self._waiting), strict=True)
+        return [job.number for job, does_fit in fitting if not does_fit]
 
     def _work(self, threads: futures.Executor, progress: Progress) -> None:
         team = self._team
@@ -136,6 +196,8 @@ class Driver:
                 team.post("stop", self._signal)
             if stops := team.notes("stop"):
                 self._signal = stops[0]
+                return
+            if team.notes("out of memory"):
                 return
             self._admit()
             team.post("steps", self._steps_done())
@@ -176,29 +238,35 @@ class Driver:
     def _steps_done(self) -> int:
         return sum(job.steps_done for job in self._own)
 
+    def _needs_on(self, device: Any) -> list[memory.Need]:
+        return [need for job in self._resident[device] for need in job.needs]
+
     def _admit(self) -> None:
         """Start waiting parts, in order, while some device has room for the next."""
         while self._waiting and not self._halt.is_set():
-            job = self._waiting[0]
-            loads = {
-                device: np.sum([j.part.bytes_needed(j.group) for j in (job, *jobs)], axis=0)
-                for device, jobs in self._resident.items()
-            }
-            roomy = [device for device in loads if np.all(loads[device] <= self._hardware.budget)]
+            held, more = {d: self._needs_on(d) for d in self._resident}, self._waiting[0].needs
+            roomy = [
+                device for device in held if memory.has_room(held[device], more, self._hardware)
+            ]
             if not roomy:
                 return
-            self._start(self._waiting.pop(0), min(roomy, key=lambda device: loads[device][0]))
+            self._start(self._waiting.pop(0), min(roomy, key=lambda device: len(held[device])))
 
     def _start(self, job: Job, device: Any) -> None:
-        host = jax.local_devices(backend="cpu")[0] if job.part.host_replay else device
-        blocks = sum(len(other.part.blocks) for other in self._own)
-        at_once = min(blocks, self._hardware.workers // self._hardware.hosts)
-        placement = Placement(device, host, max(self._hardware.cores // at_once, 1))
-        job.blocks = [Block(self._plan, job.group, job.part, r, placement) for r in job.part.blocks]
-        if job.checkpoints.latest:
-            snapshot.restore(job.blocks, job.checkpoints.latest)
-        job.saved = job.marks
+        hardware = self._hardware
+        count = sum(len(other.part.blocks) for other in self._own)
+        # An accelerator's blocks take turns to emulate.
+        at_once = min(
+            count, hardware.device_count * (1 if hardware.accelerated else hardware.slots)
+        )
+        memory_device = host_device() if job.part.host_replay else device
+        placement = Placement(device, memory_device, max(hardware.cores // at_once, 1))
         self._resident[device].append(job)
+        blocks = [Block(self._plan, job.group, job.part, r, placement) for r in job.part.blocks]
+        if job.checkpoints.latest:
+            snapshot.restore(blocks, job.checkpoints.latest)
+        job.blocks = blocks
+        job.saved = job.marks
 
     def _hand_out(self, threads: futures.Executor) -> None:
         """Give each free slot the block that is furthest behind."""
@@ -243,7 +311,7 @@ class Driver:
         with contextlib.ExitStack() as paused:
             for block in job.blocks:
                 paused.enter_context(block.lock)
-            if job.marks != job.saved:
+            if job.marks != job.saved and all(block.is_sound for block in job.blocks):
                 self._check_hold()
                 history = snapshot.history(job.blocks)
                 job.checkpoints.save(snapshot.items(job.blocks), history)

@@ -1,5 +1,6 @@
 """Testing a block's policies, on environments and random streams of their own."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ecjax import exploration
+from ecjax import exploration, platforms
 from ecjax.agents import TabularState
 from ecjax.agents.actor_critic import BOUNDS
 from ecjax.agents.base import at
 from ecjax.envs import Pool
 from ecjax.sweep import loop, seeding
+from ecjax.sweep.cadence import STEPS_PER_DECISION
 from ecjax.sweep.loop import Learner, PureStages
 from ecjax.sweep.numbers import Traced
 
@@ -45,7 +47,7 @@ def test_actions(
             action = exploration.perturb_discrete(keys[1], chosen, spec.num_actions, noise, prior)
         return link, spec.env_action(action.executed), keys[2:]
 
-    with jax.default_matmul_precision(recipe.shapes.precision):
+    with recipe.precision():
         return jax.vmap(one_run, (0, stages.learner_axes, 0, 0))(links, learner, numbers, obs)
 
 
@@ -53,20 +55,25 @@ def play_on_device(stages: PureStages, links: Array, learner: Learner, numbers: 
     """Returns `[runs, episodes]`. Each episode has its own environment and is played to its end."""
     env, episodes = stages.env, stages.recipe.shapes.test_episodes
     assert env is not None
+    limit = env.spec.time_limit
     links, keys = jax.vmap(lambda link: seeding.advance(link, 1))(links)
     world = loop.start_envs(env, keys[:, 0], episodes)
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step(_: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         playing, time, returns, links, world = carry
         links, actions, keys = test_actions(stages, links, learner, numbers, world.obs)
         world, outcome = loop.step_envs(env, world, actions, keys, restart=False)
         returns += jnp.where(playing, outcome.score, 0)
-        return playing & ~outcome.ended, time + 1, returns, links, world
+        return playing & ~outcome.ended & (time + 1 < limit), time + 1, returns, links, world
 
     shape = (len(links), episodes)
     start = jnp.ones(shape, bool), jnp.int32(0), jnp.zeros(shape, jnp.float32), links, world
-    limit = env.spec.time_limit
-    return jax.lax.while_loop(lambda c: jnp.any(c[0]) & (c[1] < limit), step, start)[2]
+    # Asking whether any episode is still open makes the host wait for an accelerator.
+    stride = STEPS_PER_DECISION if platforms.accelerated.value else 1
+    if limit <= stride:
+        return platforms.repeat(limit, limit, step, start)[2]
+    some_steps = functools.partial(platforms.repeat, stride, stride, step)
+    return jax.lax.while_loop(lambda carry: jnp.any(carry[0]), some_steps, start)[2]
 
 
 def play_on_host(

@@ -1,21 +1,47 @@
 """What the machine offers."""
 
+import dataclasses
+import importlib.util
 import math
 import os
 import platform
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import psutil
 
 import ecjax
+from ecjax.errors import InputError
+from ecjax.sweep.progress import say
 
-# The rest is left for compilation, checkpoints and errors in the estimates.
-USABLE_SHARE = 0.8
+# The rest is left for compiling and saving.
+USABLE_HOST_SHARE = 0.8
+USABLE_DEVICE_SHARE = 0.9
+SHARE_AFTER_RUNNING_OUT = 0.6
+# While one block emulates, or its metrics are read, the other has the device.
+ACCELERATOR_SLOTS = 2
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+DEVICE_FILES = Path("/dev")
+
+
+class Kind(NamedTuple):
+    """A kind of accelerator, and how to tell without JAX that one is present."""
+
+    name: str
+    files: tuple[str, ...]
+    packages: tuple[str, ...]
+    """Any of these lets JAX use it."""
+
+    @property
+    def is_installed(self) -> bool:
+        return any(map(importlib.util.find_spec, self.packages))
+
+
+NVIDIA = Kind("an NVIDIA GPU", ("nvidia[0-9]*",), ("jax_cuda13_plugin", "jax_cuda12_plugin"))
+TPU = Kind("a TPU", ("accel[0-9]*", "vfio/[0-9]*"), ("libtpu",))
 
 
 @dataclass(frozen=True)
@@ -26,35 +52,98 @@ class Hardware:
     """Per host."""
     cores: int
     device_bytes: int
+    """What JAX grants, which on a GPU is only a share of the card."""
     host_bytes: int
+    device: Any = None
+    """Its compiler says what memory a program needs. If None, only the state's is counted."""
+    pads: bool = False
+    """Whether arrays are padded to whole tiles, as on a TPU."""
 
     @property
     def slots(self) -> int:
         """Blocks that one device works on at once."""
-        return 1 if self.accelerated else max(self.cores // self.device_count, 1)
+        return ACCELERATOR_SLOTS if self.accelerated else max(self.cores // self.device_count, 1)
+
+    @property
+    def devices(self) -> int:
+        return self.hosts * self.device_count
 
     @property
     def workers(self) -> int:
-        return self.hosts * self.device_count * self.slots
+        return self.devices * self.slots
 
     @property
     def budget(self) -> tuple[int, int]:
         """Bytes that a sweep may take on a device, and on the host for that device."""
-        host_share = self.host_bytes / self.device_count
-        return int(USABLE_SHARE * self.device_bytes), int(USABLE_SHARE * host_share)
+        share = USABLE_DEVICE_SHARE if self.accelerated else USABLE_HOST_SHARE
+        host_bytes = self.host_bytes / self.device_count
+        return int(share * self.device_bytes), int(USABLE_HOST_SHARE * host_bytes)
+
+    def after_running_out(self, held: int) -> "Hardware":
+        """The same, with a budget well below the bytes that a device held when it ran out."""
+        share = SHARE_AFTER_RUNNING_OUT * held / self.budget[0]
+        return dataclasses.replace(self, device_bytes=int(share * self.device_bytes))
+
+    @property
+    def name(self) -> str:
+        kind = f"{self.device_count} × {self.device.device_kind}"
+        each = kind if self.accelerated else f"the CPU ({self.cores} core(s))"
+        return each + (f" on each of {self.hosts} hosts" if self.hosts > 1 else "")
+
+
+def is_accelerator(device: Any) -> bool:
+    return device.platform != "cpu"
+
+
+def host_device() -> Any:
+    return jax.local_devices(backend="cpu")[0]
 
 
 def detect(memory_gb: float | None = None) -> Hardware:
     devices = jax.local_devices()
-    accelerated = devices[0].platform != "cpu"
-    host_bytes = free_host_bytes()
-    device_bytes = host_bytes // len(devices)
-    if stats := accelerated and devices[0].memory_stats():
-        device_bytes = stats["bytes_limit"]
-    if memory_gb:
-        device_bytes = int(memory_gb * 1e9)
-    hosts = jax.process_count()
-    return Hardware(accelerated, hosts, len(devices), usable_cores(), device_bytes, host_bytes)
+    first, host_bytes = devices[0], free_host_bytes()
+    device_bytes = int(memory_gb * 1e9) if memory_gb else host_bytes // len(devices)
+    if stats := is_accelerator(first) and first.memory_stats():
+        device_bytes = (
+            min(device_bytes, stats["bytes_limit"]) if memory_gb else stats["bytes_limit"]
+        )
+    counts = jax.process_count(), len(devices), usable_cores()
+    is_tpu = first.platform == "tpu"
+    return Hardware(is_accelerator(first), *counts, device_bytes, host_bytes, first, is_tpu)
+
+
+def granted_share() -> float:
+    """The share of a GPU's memory that JAX gives to a process."""
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return float(next(filter(None, map(os.environ.get, names)), 0.75))
+
+
+def present_kinds() -> list[Kind]:
+    """The accelerators that this machine has, unless the user has ruled them out."""
+    if jax.config.values["jax_platforms"]:
+        return []
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return [
+        kind
+        for kind in (NVIDIA, TPU)
+        if any(any(DEVICE_FILES.glob(pattern)) for pattern in kind.files)
+        and not (is_hidden and kind is NVIDIA)
+    ]
+
+
+def refuse_fallback() -> None:
+    """JAX goes on with the CPU when an accelerator's plugin is missing or fails to start."""
+    for kind in present_kinds() if jax.default_backend() == "cpu" else ():
+        if kind.is_installed:
+            advice = "the `cuda` extra needs driver 580 or newer, and `cuda12` suits older ones; "
+            raise InputError(
+                f"this machine has {kind.name}, but JAX failed to start it; "
+                + advice * (kind is NVIDIA)
+                + "mend the installation, or set JAX_PLATFORMS=cpu to use the CPU"
+            )
+        # Other hardware has device files like a TPU's.
+        if kind is NVIDIA:
+            say(f"This machine has {kind.name}, which the `cuda` extra would use.")
 
 
 def usable_cores() -> int:
@@ -78,7 +167,7 @@ def describe(hardware: Hardware) -> dict[str, Any]:
         "versions": versions | {name: version(name) for name in LIBRARIES},
         "hardware": {
             "system": platform.platform(),
-            "device": jax.local_devices()[0].device_kind,
+            "device": hardware.device.device_kind,
             "hosts": hardware.hosts,
             "devices_per_host": hardware.device_count,
             "cores_per_host": hardware.cores,

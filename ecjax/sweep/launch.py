@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +21,9 @@ from ecjax.store import lock
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
 from ecjax.sweep import hardware as machine
-from ecjax.sweep import layout, live
-from ecjax.sweep.driver import Driver
-from ecjax.sweep.plan import Plan, make_plan
+from ecjax.sweep import layout, live, splitting
+from ecjax.sweep.driver import Driver, Shortage
+from ecjax.sweep.plan import Plan, is_brax_body, make_plan
 from ecjax.sweep.progress import say
 from ecjax.sweep.saved import config_of
 from ecjax.sweep.team import Team
@@ -40,6 +41,7 @@ class Watch:
 
 def train(config: Config, out: str | None, watch: Watch) -> Folder:
     plan, team = make_plan(config), Team()
+    plan = _as_first_planned(plan, config, out)
     folder = Folder(out or team.decide("name", lambda: default_folder(plan)))
 
     def check(manifest: Manifest) -> None:
@@ -92,18 +94,39 @@ def default_folder(plan: Plan) -> str:
     return f"runs/{re.sub(r'[^A-Za-z0-9.-]+', '_', first)}-{tag}"
 
 
+def _as_first_planned(plan: Plan, config: Config, out: str | None) -> Plan:
+    """A sweep that was begun with one Brax environment per run by default goes on that way."""
+    if not any(is_brax_body(variant.env) for variant in plan.variants):
+        return plan
+    with contextlib.suppress(InputError):
+        former = make_plan(config, brax_defaults=False)
+        found = Folder(out or default_folder(former)).read_manifest()
+        began_with = found.sittings[0]["versions"]["ecjax"]
+        if began_with in ("0.1.0", "0.2.0") and found.config == former.config.as_table():
+            return former
+    return plan
+
+
 def _run(
     plan: Plan, folder: Folder, team: Team, check: Callable[[Manifest], None], watch: Watch
 ) -> None:
     progress = watch.progress
     if plan.machine.tensorboard:
         live.check_tensorboard(folder)
-    groups = layout.find_groups(plan)
+    machine.refuse_fallback()
+    groups, began = layout.find_groups(plan), time.monotonic()
     hardware = machine.detect(plan.machine.memory_gb)
+    # Any part may fall to any host.
+    least = {n: min(team.gather(n, getattr(hardware, n))) for n in ("device_bytes", "host_bytes")}
+    hardware = dataclasses.replace(hardware, **least)
     check_hold: Callable[[], None] = lambda: None  # noqa: E731 (only the leader holds the folder)
 
     @functools.cache
     def new_manifest() -> Manifest:
+        # What is plainly too large is refused at once.
+        layout.lay_out(plan, groups, dataclasses.replace(hardware, device=None))
+        if progress:
+            say(f"Compiling for {hardware.name}")
         parts = layout.lay_out(plan, groups, hardware)
         return _manifest(plan, [dataclasses.asdict(part) for part in parts])
 
@@ -116,11 +139,15 @@ def _run(
         if _is_complete(folder, found, plan.config):
             return None
         if found.finished and not all(
-            PartCheckpoints(folder, part).newest_first() for part in range(len(found.parts))
+            PartCheckpoints(folder, number).newest_first()
+            for number, part in enumerate(found.parts)
+            if part["runs"]
         ):
             raise InputError(f"{folder.name} has lost its checkpoints; start a new sweep")
         history: dict[str, Any] = {"environments": found.environments, "sittings": found.sittings}
-        return dataclasses.replace(_manifest(plan, found.parts), **history)
+        # The layout is kept only for the checkpoints' sake.
+        parts = found.parts if folder.checkpoints.exists() else new_manifest().parts
+        return dataclasses.replace(_manifest(plan, parts), **history)
 
     def take_folder() -> dict[str, Any] | None:
         nonlocal check_hold
@@ -132,6 +159,17 @@ def _run(
             return None
         manifest.sittings.append(_sitting(plan, hardware, resumed=bool(manifest.sittings)))
         folder.write_settings(manifest)
+        return dataclasses.asdict(manifest)
+
+    def make_room(shortage: Shortage) -> dict[str, Any]:
+        check_hold()
+        if shortage.failed_at is None:
+            return dataclasses.asdict(
+                splitting.split(folder, manifest, shortage.too_large, groups, hardware)
+            )
+        say(f"The device ran out of memory; going on within {hardware.budget[0]:,} bytes.")
+        manifest.sittings.append(_sitting(plan, hardware, resumed=folder.checkpoints.exists()))
+        folder.write_manifest(manifest)
         return dataclasses.asdict(manifest)
 
     def wrap_up() -> None:
@@ -146,9 +184,16 @@ def _run(
         manifest = Manifest(**taken)
         if progress and team.leads:
             verb = "Resuming" if len(manifest.sittings) > 1 else "Training"
-            say(f"{verb} {len(plan.runs):,} runs in {folder.name}")
-        feed = live.Feed(folder, manifest, plan.machine.tensorboard, watch.callback)
-        Driver(plan, groups, folder, manifest, hardware, team, check_hold, feed).run(progress)
+            say(f"{verb} {len(plan.runs):,} runs in {folder.name}, on {hardware.name}")
+        while True:
+            feed = live.Feed(folder, manifest, plan.machine.tensorboard, watch.callback)
+            driver = Driver(plan, groups, folder, manifest, hardware, team, check_hold, feed, began)
+            if (shortage := driver.run(progress)) is None:
+                break
+            team, began = Team(), time.monotonic()
+            if shortage.failed_at is not None:
+                hardware = hardware.after_running_out(shortage.failed_at)
+            manifest = Manifest(**team.decide("layout", functools.partial(make_room, shortage)))
         team.decide("finished", wrap_up)
 
 

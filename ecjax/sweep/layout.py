@@ -4,20 +4,23 @@ A block is the runs that are vmapped together. A part is some blocks of one grou
 device, and is saved as one checkpoint. Runs exchange nothing, so neither do blocks.
 """
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from ecjax.config.settings import Schedule, section_of
 from ecjax.envs import JaxEnv
-from ecjax.errors import InputError
+from ecjax.sweep import hardware as machine
+from ecjax.sweep import memory
+from ecjax.sweep.cadence import Bout, Cadence
+from ecjax.sweep.compiling import side_by_side
 from ecjax.sweep.hardware import Hardware
+from ecjax.sweep.memory import Footprint, Need
 from ecjax.sweep.numbers import traced_numbers
 from ecjax.sweep.plan import Plan, Variant
-from ecjax.sweep.program import Program, Signature, program_for, signature
+from ecjax.sweep.program import Call, Program, Signature, program_for, signature
 from ecjax.sweep.recipe import Recipe, RecipeBook
 
 # On a CPU a block's learners should stay in one core's cache.
@@ -42,34 +45,52 @@ class Group:
         env = self.env if isinstance(self.env, JaxEnv) else None
         return program_for(self.recipe, env, self.numbers, block_size)
 
+    def is_staged(self, host_replay: bool) -> bool:
+        """Whether the host calls a cycle's stages one by one."""
+        return host_replay or not isinstance(self.env, JaxEnv)
+
     @functools.cached_property
-    def footprint(self) -> "Footprint":
-        program = self.program(1)
-        state, shapes = program.abstract_state, self.recipe.shapes
-        example = self.recipe.example_transition()
-        rows = shapes.num_envs + program.stages.max_updates * shapes.batch_size
-        as_floats = 4 * rows * sum(x.size for x in jax.tree.leaves(example))
-        rollout = self.recipe.steps_per_cycle * _bytes(example)
-        learner, worlds = _bytes(state.learner), _bytes(state.world)
-        tests = worlds * shapes.test_episodes // shapes.num_envs
-        scratch = learner + 2 * (worlds + tests) + 4 * (rollout + as_floats)
-        return Footprint(
-            learner, _bytes(state._replace(memory=None)), _bytes(state.memory), scratch
+    def cadence(self) -> Cadence:
+        recipe, shapes = self.recipe, self.recipe.shapes
+        updates = recipe.steps_per_update, shapes.learning_starts, shapes.actor_period
+        return Cadence(
+            recipe.steps_per_cycle, *updates, self.schedule.log_every, recipe.unrolled_cycles
         )
 
+    def footprint(self, padded: bool = False) -> Footprint:
+        return self._footprints[padded]
 
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes per run."""
+    def calls(self, block_size: int, host_replay: bool, device: Any) -> list[Call]:
+        """What a block runs on a device once learning has started, its test included."""
+        program, accelerated = self.program(block_size), machine.is_accelerator(device)
+        if self.is_staged(host_replay):
+            bout = Bout(program.stages.max_updates) if accelerated else None
+            calls = program.stage_calls(device, bout, host_replay)
+        else:
+            calls = [program.chunk_call(device, self.cadence.usual_chunk if accelerated else None)]
+        return calls + ([program.test_call(device)] if self.recipe.shapes.test_episodes else [])
 
-    learner: int
-    state: int
-    replay: int
-    scratch: int
-    """An estimate of what a cycle needs while it runs."""
+    def need(self, block_size: int, host_replay: bool, hardware: Hardware) -> Need:
+        """A block's memory. This compiles its programs, if the hardware has a device."""
+        each, device = self.footprint(hardware.pads), hardware.device
+        held = block_size * (each.state + each.replay * (not host_replay))
+        on_host = block_size * self.footprint().replay * host_replay
+        if device is None:
+            return Need(held, 0, on_host)
+        if (key := (block_size, host_replay, device)) not in self._sized:
+            calls = self.calls(*key)
+            self._sized[key] = memory.working_bytes(calls, hardware), self.program(block_size)
+        return Need(held, self._sized[key][0], on_host)
 
-    def on_device(self, host_replay: bool) -> int:
-        return self.state + self.scratch + (0 if host_replay else self.replay)
+    @functools.cached_property
+    def _footprints(self) -> list[Footprint]:
+        state = self.program(1).abstract_state
+        return [memory.footprint(state, padded) for padded in (False, True)]
+
+    @functools.cached_property
+    def _sized(self) -> dict[Any, tuple[int, Program]]:
+        """Programs are held with their sizes, so that none is compiled again for training."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -77,19 +98,21 @@ class Part:
     """Saved with the sweep, because rounding depends on it."""
 
     runs: list[int]
+    """Empty once the part has been split into later ones."""
     block_size: int
     host_replay: bool
     overlap: bool
 
     @property
     def blocks(self) -> list[list[int]]:
-        size = self.block_size
-        return [self.runs[start : start + size] for start in range(0, len(self.runs), size)]
+        return in_slices(self.runs, self.block_size)
 
-    def bytes_needed(self, group: Group) -> tuple[int, int]:
-        """On the device and on the host."""
-        padded, each = len(self.blocks) * self.block_size, group.footprint
-        return padded * each.on_device(self.host_replay), padded * each.replay * self.host_replay
+    def needs(self, group: Group, hardware: Hardware) -> list[Need]:
+        return [group.need(self.block_size, self.host_replay, hardware)] * len(self.blocks)
+
+
+def in_slices(runs: list[int], size: int) -> list[list[int]]:
+    return [runs[start : start + size] for start in range(0, len(runs), size)]
 
 
 def find_groups(plan: Plan) -> dict[int, Group]:
@@ -117,64 +140,94 @@ def runs_by_group(groups: dict[int, Group]) -> list[tuple[Group, list[int]]]:
 
 
 def lay_out(plan: Plan, groups: dict[int, Group], hardware: Hardware) -> list[Part]:
-    return [
-        part for group, runs in runs_by_group(groups) for part in _cut(plan, group, runs, hardware)
-    ]
+    found = runs_by_group(groups)
+    shares = [hardware.devices] * len(found)
+    if hardware.accelerated:
+        # A card takes about as long over half a group as over all of it, so a group is split only
+        # to use devices that would else be idle.
+        each, spare = divmod(hardware.devices, len(found))
+        largest = set(sorted(range(len(found)), key=lambda i: -len(found[i][1]))[:spare])
+        shares = [max(each + (i in largest), 1) for i in range(len(found))]
+    is_alone = len(found) < hardware.workers
+
+    def cut(group_and_runs: tuple[Group, list[int]], devices: int) -> list[Part]:
+        return _cut(plan, *group_and_runs, hardware, devices, is_alone)
+
+    return [part for parts in side_by_side(cut, found, shares) for part in parts]
 
 
-def check_fits(needed: tuple[int, int], hardware: Hardware, what: str) -> None:
-    for place, need, have in zip(("device", "host"), needed, hardware.budget, strict=True):
-        if need > have:
-            raise InputError(
-                f"{what} needs {need:,} bytes of {place} memory, and {have:,} can be used; "
-                "lower replay_size, hidden or block_size, or use a larger machine"
-            )
+def fitting_size(
+    group: Group, runs: int, largest: int, host_replay: bool, hardware: Hardware, at_once: int = 1
+) -> int:
+    """A block size that cuts `runs` evenly, and at which `at_once` blocks fit on a device."""
+    size = largest
+    # The state's size alone rules out much, with nothing compiled.
+    for sizing in (dataclasses.replace(hardware, device=None), hardware):
+        while True:
+            size = math.ceil(runs / math.ceil(runs / size))
+            need = group.need(size, host_replay, sizing)
+            share = memory.fitting_share([need] * min(at_once, math.ceil(runs / size)), hardware)
+            if size == 1:
+                memory.check_fits(need, hardware, "a single run")
+            if size == 1 or share >= 1:
+                break
+            size = max(int(size * share), 1)
+    return size
 
 
-def _cut(plan: Plan, group: Group, runs: list[int], hardware: Hardware) -> list[Part]:
-    each, given = group.footprint, plan.layout
-    is_fused = isinstance(group.env, JaxEnv)
-    host_replay = each.replay > 0 and _wants_host_replay(plan, group, len(runs), hardware)
-    staged = each.replay > 0 and (host_replay or not is_fused)
-    overlap = staged and (hardware.accelerated if given.overlap is None else given.overlap)
+def _cut(
+    plan: Plan, group: Group, runs: list[int], hardware: Hardware, devices: int, is_alone: bool
+) -> list[Part]:
+    """Cut a group for some of the devices. It `is_alone` if it may find no other on them."""
+    each, given = group.footprint(), plan.layout
+    host_replay = each.replay > 0 and _wants_host_replay(plan, group, len(runs) / devices, hardware)
+    is_staged = group.is_staged(host_replay)
+    overlap = is_staged and each.replay > 0 and bool(given.overlap)
 
-    one_run = Part(runs[:1], 1, host_replay, overlap).bytes_needed(group)
-    check_fits(one_run, hardware, "a single run")
-    fitting = min(have // need for need, have in zip(one_run, hardware.budget, strict=True) if need)
-    largest = max(fitting // hardware.slots, 1)
-    if not hardware.accelerated:
-        is_simulator = not is_fused or group.recipe.spec.family == "body"
-        # vmap makes convolutions slow, so they gain nothing from a larger block.
-        shares_cost = is_simulator and not group.recipe.spec.image_side
-        room = CPU_SIMULATOR_BLOCK_BYTES if shares_cost else CPU_BLOCK_BYTES
-        largest = min(largest, CPU_BLOCK_RUNS, max(room // each.learner, 1))
+    if given.block_size:
+        size = min(given.block_size, len(runs))
+        for sizing in (dataclasses.replace(hardware, device=None), hardware):
+            need = group.need(size, host_replay, sizing)
+            memory.check_fits(need, hardware, f"a block of {size} runs")
+    else:
+        at_once = hardware.slots if is_staged or not hardware.accelerated else 1
+        per_device = at_once if is_alone or not hardware.accelerated else 1
+        largest = math.ceil(len(runs) / (devices * per_device))
+        if not hardware.accelerated:
+            largest = min(largest, _largest_on_cpu(group))
+        size = fitting_size(group, len(runs), largest, host_replay, hardware, at_once)
+
     # Equal blocks share one program; the last is padded.
-    count = max(math.ceil(len(runs) / largest), hardware.workers)
-    size = min(given.block_size or math.ceil(len(runs) / count), len(runs))
-    check_fits((size * one_run[0], size * one_run[1]), hardware, f"a block of {size} runs")
-
-    blocks = math.ceil(len(runs) / size)
-    per_part = min(
-        math.ceil(blocks / (hardware.hosts * hardware.device_count)),
+    need = group.need(size, host_replay, hardware)
+    count = min(
+        math.ceil(len(runs) / size / devices),
         PART_BLOCKS,
-        max(min(fitting, PART_BYTES // sum(one_run)) // size, 1),
+        max(
+            PART_BYTES // (need.held + need.on_host), hardware.slots if hardware.accelerated else 1
+        ),
     )
-    step = per_part * size
-    return [
-        Part(runs[at : at + step], size, host_replay, overlap) for at in range(0, len(runs), step)
-    ]
+    while count > 1 and memory.fitting_share([need] * count, hardware) < 1:
+        count -= 1
+    return [Part(some, size, host_replay, overlap) for some in in_slices(runs, count * size)]
 
 
-def _wants_host_replay(plan: Plan, group: Group, runs: int, hardware: Hardware) -> bool:
+def _largest_on_cpu(group: Group) -> int:
+    spec = group.recipe.spec
+    is_simulator = not isinstance(group.env, JaxEnv) or spec.family == "body"
+    # vmap makes convolutions slow, so they gain nothing from a larger block.
+    room = CPU_SIMULATOR_BLOCK_BYTES if is_simulator and not spec.image_side else CPU_BLOCK_BYTES
+    return min(CPU_BLOCK_RUNS, max(room // group.footprint().learner, 1))
+
+
+def _wants_host_replay(
+    plan: Plan, group: Group, runs_per_device: float, hardware: Hardware
+) -> bool:
     if plan.layout.replay_location is not None:
         return plan.layout.replay_location == "host"
     device_bytes, host_bytes = hardware.budget
-    each = group.footprint
+    each = group.footprint(hardware.pads)
+    on_device = each.state + each.replay
     # A fused program is much faster, so it is worth running in waves.
-    at_once = 1 if isinstance(group.env, JaxEnv) else math.ceil(runs / hardware.workers)
-    holds_more = host_bytes // each.replay > device_bytes // each.on_device(False)
-    return hardware.accelerated and at_once * each.on_device(False) > device_bytes and holds_more
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    at_once = 1 if isinstance(group.env, JaxEnv) else math.ceil(runs_per_device)
+    holds_more = host_bytes // group.footprint().replay > device_bytes // on_device
+    return hardware.accelerated and at_once * on_device > device_bytes and holds_more

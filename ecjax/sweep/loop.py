@@ -5,8 +5,9 @@ They compile into one program when the environment and the replay are on the dev
 called one by one from the host when either is not.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -19,12 +20,15 @@ from ecjax.config.settings import REPLAYING
 from ecjax.envs import JaxEnv, TimeStep
 from ecjax.exploration import Action
 from ecjax.sweep import seeding, tally
+from ecjax.sweep.cadence import Bout
 from ecjax.sweep.numbers import Traced, criterion_of
 from ecjax.sweep.recipe import Recipe
 from ecjax.sweep.seeding import Stream
 
 # Schedules end before this step, so the count may stop here and never overflow.
 LAST_COUNTED_STEP = 2**31 - 2**16
+# Marks the operations that updates consist of, so that they can be counted apart.
+UPDATING = "updating"
 
 
 class Actor(NamedTuple):
@@ -84,6 +88,11 @@ def record(obs: Any, decision: Decision, outcome: TimeStep) -> Rollout:
     return Rollout(transition, outcome.score, outcome.valid, decision.bad_noise)
 
 
+def as_one_batch(rollout: Rollout) -> Transition:
+    """What an agent without replay learns from."""
+    return jax.tree.map(lambda x: x[:, None], rollout.transitions)
+
+
 class Errors(NamedTuple):
     """A cycle's TD errors for prioritised replay. Those of updates not made are negative."""
 
@@ -106,14 +115,22 @@ class Stages(Protocol):
     def sample(self, memory: Memory, numbers: Traced) -> tuple[Array, Transition]: ...
 
     def learn(
-        self, learner: Learner, counts: tally.Tally, batches: Transition, numbers: Traced
+        self,
+        learner: Learner,
+        counts: tally.Tally,
+        batches: Transition,
+        numbers: Traced,
+        bout: Bout | None,
     ) -> tuple[Learner, tally.Tally, Errors | None]: ...
 
     def reprioritize(self, memory: Memory, errors: Errors, numbers: Traced) -> Memory: ...
 
 
-def cycle(stages: Stages, state: State, numbers: Traced, overlap: bool) -> State:
-    """With `overlap`, learning runs one rollout behind, while the host emulates and samples."""
+def cycle(stages: Stages, state: State, numbers: Traced, overlap: bool, bout: Bout | None) -> State:
+    """With `overlap`, learning runs one rollout behind, while the host emulates and samples.
+
+    `bout` is the updates that are due, if the caller knows them.
+    """
     actor, world, learner, counts, memory = state
 
     def sample(memory: Memory) -> tuple[Memory, Transition]:
@@ -127,19 +144,18 @@ def cycle(stages: Stages, state: State, numbers: Traced, overlap: bool) -> State
         memory, batches = sample(memory)
     actor, finish = stages.collect(actor, world, learner, numbers)
     if memory is not None and overlap:
-        learner, counts, errors = stages.learn(learner, counts, batches, numbers)
+        learner, counts, errors = stages.learn(learner, counts, batches, numbers, bout)
     world, rollout = finish()
     learner, counts = stages.absorb(learner, counts, rollout)
 
     if memory is None:
-        whole = jax.tree.map(lambda x: x[:, None], rollout.transitions)
-        learner, counts, _ = stages.learn(learner, counts, whole, numbers)
+        learner, counts, _ = stages.learn(learner, counts, as_one_batch(rollout), numbers, bout)
     elif overlap:
         # Priorities first, since storing may overwrite the slots that they are for.
         memory = stages.store(reprioritize(memory, errors), rollout, numbers)
     else:
         memory, batches = sample(stages.store(memory, rollout, numbers))
-        learner, counts, errors = stages.learn(learner, counts, batches, numbers)
+        learner, counts, errors = stages.learn(learner, counts, batches, numbers, bout)
         memory = reprioritize(memory, errors)
     return State(actor, world, learner, counts, memory)
 
@@ -182,6 +198,19 @@ class PureStages:
             return None
         return jax.vmap(lambda s: Memory(seeding.chain(s, Stream.SAMPLING), buffer.init()))(seeds)
 
+    def chunk(
+        self, bouts: Sequence[Bout | None], state: State, numbers: Traced, cycles: Any
+    ) -> State:
+        """Whole cycles, with task and replay on the device."""
+
+        def one_cycle(bout: Bout | None, _: Any, state: State) -> State:
+            state = cycle(self, state, numbers, False, bout)
+            # Within one turn of a loop, XLA may store a cycle's steps before it has read the last
+            # cycle's batch, and would copy the whole replay for that.
+            return jax.lax.optimization_barrier(state) if len(bouts) > 1 else state
+
+        return _in_turn(bouts, cycles, cycles, one_cycle, state, self.recipe.unrolled_cycles)
+
     def act(
         self, actor: Actor, learner: Learner, numbers: Traced, obs: Array
     ) -> tuple[Actor, Decision, Array, Array]:
@@ -202,7 +231,7 @@ class PureStages:
             step = jnp.minimum(actor.step + num_envs, LAST_COUNTED_STEP)
             return Actor(link, step), decision, recipe.spec.env_action(action.executed), keys[1:]
 
-        with jax.default_matmul_precision(recipe.shapes.precision):
+        with recipe.precision():
             return jax.vmap(one_run, (0, self.learner_axes, 0, 0))(actor, learner, numbers, obs)
 
     def rollout(
@@ -259,35 +288,48 @@ class PureStages:
         return jax.vmap(one_run)(memory, numbers)
 
     def learn(
-        self, learner: Learner, counts: tally.Tally, batches: Transition, numbers: Traced
+        self,
+        learner: Learner,
+        counts: tally.Tally,
+        batches: Transition,
+        numbers: Traced,
+        bout: Bout | None,
     ) -> tuple[Learner, tally.Tally, Errors | None]:
         recipe, price = self.recipe, self.recipe.steps_per_update.numerator
-        due = jnp.maximum(learner.credit, 0) // price
+        # Without replay, each cycle earns exactly one update.
+        bout = bout if self.replay else Bout(1)
+        due = jnp.maximum(learner.credit, 0) // price if bout is None else bout.updates
+        hints: list[dict[str, bool]] = [{}]
+        if bout is not None and (period := recipe.shapes.actor_period) > 1:
+            counted = range(bout.actor_phase + 1, bout.actor_phase + 1 + period)
+            hints = [{"actor_is_due": count % period == 0} for count in counted]
 
         def one_run(learner: Learner, totals: tally.Totals, batches: Any, numbers: Traced) -> Any:
             agent = recipe.build(numbers, learner.moments)
             link, keys = seeding.advance(learner.key, self.max_updates)
 
-            def update(index: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            def update(
+                hint: dict[str, bool], index: Any, carry: tuple[Any, ...]
+            ) -> tuple[Any, ...]:
                 state, totals, sizes = carry
                 batch, key = jax.tree.map(lambda x: x[index], (batches, keys))
-                state, metrics = agent.update(state, batch, key)
+                state, metrics = agent.update(state, batch, key, **hint)
                 if sizes is not None:
-                    sizes = sizes.at[index].set(metrics["error"].astype(sizes.dtype))
+                    # Tied to the weights, or a GPU may read those from the old priorities last,
+                    # and copy all priorities to allow it.
+                    error = jnp.where(batch.weight > 0, metrics["error"], -1)
+                    sizes = sizes.at[index].set(error.astype(sizes.dtype))
                 return state, tally.add_update(totals, metrics, recipe.descents_per_update), sizes
 
             sizes = None if batches.slot is None else jnp.full(batches.slot.shape, -1, jnp.float32)
             start = learner.agent, totals, sizes
-            # Without replay, each cycle earns exactly one update.
-            state, totals, sizes = (
-                jax.lax.fori_loop(0, due, update, start) if self.replay else update(0, start)
-            )
+            state, totals, sizes = _in_turn(hints, due, self.max_updates, update, start)
             credit = learner.credit - due * price
             errors = None if sizes is None else Errors(batches.slot.ravel(), sizes.ravel())
             return Learner(link, state, learner.moments, credit), tally.end_cycle(totals), errors
 
         batched = jax.vmap(one_run, (self.learner_axes, 0, 0, 0), (self.learner_axes, 0, 0))
-        with jax.default_matmul_precision(recipe.shapes.precision):
+        with recipe.precision(), jax.named_scope(UPDATING):
             learner, totals, errors = batched(learner, counts.totals, batches, numbers)
         return learner, counts._replace(totals=totals), errors
 
@@ -324,6 +366,35 @@ def step_envs(
 def strongly_typed(tree: Any) -> Any:
     """Weak types that differ between calls would compile a program twice."""
     return jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), tree)
+
+
+def _in_turn(
+    kinds: Sequence[Any],
+    count: Any,
+    most: int,
+    turn: Callable[..., Any],
+    start: Any,
+    unroll: int = 1,
+) -> Any:
+    """Apply `turn(kind, index, carry)` `count` times, going round and round `kinds`.
+
+    With one kind, `count` may be traced, and is then at most `most`.
+    """
+    if len(kinds) == 1:
+        return platforms.repeat(count, most, lambda *inputs: turn(kinds[0], *inputs), start, unroll)
+
+    def same_kind(kind: Any, first: Any, length: int, carry: Any) -> Any:
+        return platforms.repeat(length, length, lambda i, c: turn(kind, first + i, c), carry)
+
+    def lap(kinds: Sequence[Any], first: Any, carry: Any) -> Any:
+        for kind, same in itertools.groupby(kinds):
+            length = len(list(same))
+            carry, first = same_kind(kind, first, length, carry), first + length
+        return carry
+
+    laps, rest = divmod(count, len(kinds))
+    carry = platforms.repeat(laps, laps, lambda i, carry: lap(kinds, i * len(kinds), carry), start)
+    return lap(kinds[:rest], count - rest, carry)
 
 
 def _explore(step: Array, numbers: Traced) -> Array:

@@ -38,7 +38,7 @@ class Policy:
         batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
         if obs.shape != (*batch, *spec.obs_shape):
             raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")
-        with jax.default_matmul_precision(self.recipe.shapes.precision):
+        with self.recipe.precision():
             actions = self.agent.policy(self.state, obs.reshape(-1, *spec.obs_shape))
         return spec.env_action(actions).reshape((*batch, *spec.action_shape))
 

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ from jax import Array
 
 from ecjax.envs import JaxEnv, Pool, TimeStep
 from ecjax.sweep import evaluation, loop, tally
+from ecjax.sweep.cadence import Bout, Chunk
 from ecjax.sweep.compiling import QUICK, UNOPTIMIZED, Compiled, learning_options
+from ecjax.sweep.hardware import host_device
 from ecjax.sweep.loop import Actor, Errors, Learner, Memory, PureStages, Rollout, State
 from ecjax.sweep.numbers import Traced
 from ecjax.sweep.recipe import Recipe
@@ -25,21 +27,34 @@ def signature(numbers: Traced) -> Signature:
     return tuple((name, value.shape, value.dtype.name) for name, value in sorted(numbers.items()))
 
 
+class Call(NamedTuple):
+    """A compiled function with the shapes of its arguments, for sizing and inspecting it."""
+
+    name: str
+    function: Compiled
+    device: Any
+    inputs: tuple[Any, ...]
+
+    def compile(self) -> jax.stages.Compiled:
+        return self.function.prepare(self.device, *self.inputs)
+
+
+class Readings(NamedTuple):
+    """What a row of metrics is made from. They outlive the state, which the next chunk takes."""
+
+    tally: tally.Tally
+    is_finite: Array
+    policies: tuple[Array, Array] | None
+
+
 class Program:
     def __init__(self, recipe: Recipe, env: JaxEnv | None, numbers: Signature, runs: int) -> None:
         example = {name: np.ones(shape, dtype) for name, shape, dtype in numbers}
         if "base_policy" in example:
             example["base_policy"] /= example["base_policy"].size
         self.stages = stages = PureStages(recipe, env, example)
-        self._inputs = (
-            jax.ShapeDtypeStruct((runs,), np.int32),
-            {name: jax.ShapeDtypeStruct((runs, *shape), dtype) for name, shape, dtype in numbers},
-        )
-
-        def chunk(state: State, numbers: Traced, cycles: Array) -> State:
-            return jax.lax.fori_loop(
-                0, cycles, lambda _, state: loop.cycle(stages, state, numbers, False), state
-            )
+        self._runs = runs
+        self._numbers = {name: self._per_run(shape, dtype) for name, shape, dtype in numbers}
 
         def act(actor: Actor, learner: Learner, numbers: Traced, obs: Array) -> Any:
             return stages.act(actor, learner, numbers, obs)[:3]
@@ -48,35 +63,100 @@ class Program:
             return evaluation.test_actions(stages, links, learner, numbers, obs)[:2]
 
         def is_finite(learner: Learner) -> Array:
-            def one_run(learner: Learner) -> Array:
-                leaves = jax.tree.leaves((learner.agent, learner.moments))
-                return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+            leaves = jax.tree.leaves((learner.agent, learner.moments))
+            return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
 
-            return jax.vmap(one_run, (stages.learner_axes,))(learner)
+        def read(learner: Learner, counts: tally.Tally, numbers: Traced) -> Any:
+            """The readings, and totals of zero to go on with."""
+            finite = jax.vmap(is_finite, (stages.learner_axes,))(learner)
+            is_solved = env is not None and env.exact_gap is not None
+            tables = evaluation.policy_tables(stages, learner, numbers) if is_solved else None
+            zeros = jax.tree.map(jnp.zeros_like, counts.totals)
+            return Readings(counts, finite, tables), zeros
 
         learning = learning_options(recipe)
         testing = QUICK if recipe.spec.family == "body" else learning
+
+        def fixed_chunk(chunk: Chunk) -> Compiled:
+            function = functools.partial(stages.chunk, chunk.bouts, cycles=chunk.cycles)
+            return Compiled(function, donate=(0,), on_cpu=learning)
+
+        def learn(bout: Bout | None) -> Compiled:
+            return Compiled(functools.partial(stages.learn, bout=bout), (0,), on_cpu=learning)
+
         self.init = Compiled(stages.init, on_cpu=UNOPTIMIZED)
         self.init_memory = Compiled(stages.init_memory)
-        self.chunk = Compiled(chunk, donate=(0,), on_cpu=learning)
+        self.chunk = Compiled(functools.partial(stages.chunk, [None]), (0,), on_cpu=learning)
+        """For a CPU: it takes the number of cycles as an argument."""
+        self.fixed_chunk = functools.cache(fixed_chunk)
         self.act = Compiled(act, on_cpu=learning)
         self.rollout = Compiled(stages.rollout, donate=(1,))
         self.absorb = Compiled(stages.absorb, donate=(0,))
         self.store = Compiled(stages.store, donate=(0,))
         self.sample = Compiled(stages.sample)
-        self.learn = Compiled(stages.learn, donate=(0,), on_cpu=learning)
+        self.learn = functools.cache(learn)
         self.reprioritize = Compiled(stages.reprioritize, donate=(0,))
-        self.is_finite = Compiled(is_finite)
+        self.read = Compiled(read)
         self.test_keys = Compiled(evaluation.first_keys)
         self.test_act = Compiled(test_act)
         self.test = Compiled(functools.partial(evaluation.play_on_device, stages), on_cpu=testing)
-        self.policy_tables = Compiled(functools.partial(evaluation.policy_tables, stages))
 
     @functools.cached_property
     def abstract_state(self) -> State:
         """The state's shapes, found without compiling or allocating."""
-        state = self.init.jitted.eval_shape(*self._inputs)
-        return state._replace(memory=self.init_memory.jitted.eval_shape(self._inputs[0]))
+        device, seeds = jax.local_devices()[0], self._per_run((), np.int32)
+        state = self.init.trace(device, seeds, self._numbers).out_info
+        return state._replace(memory=self.init_memory.trace(device, seeds).out_info)
+
+    def chunk_call(self, device: Any, chunk: Chunk | None) -> Call:
+        inputs = self.abstract_state, self._numbers
+        if chunk is None:
+            return Call("chunk", self.chunk, device, (*inputs, np.int32(1)))
+        return Call("chunk", self.fixed_chunk(chunk), device, inputs)
+
+    def stage_calls(self, device: Any, bout: Bout | None, host_replay: bool) -> list[Call]:
+        """The calls that `HostStages` makes."""
+        actor, world, learner, counts, memory = self.abstract_state
+        recipe, numbers = self.stages.recipe, self._numbers
+        calls = []
+
+        def call(name: str, function: Compiled, *inputs: Any) -> Any:
+            on_host = host_replay and name in ("store", "sample", "reprioritize")
+            calls.append(Call(name, function, host_device() if on_host else device, inputs))
+            return function.trace(calls[-1].device, *inputs).out_info
+
+        if world is None:
+            obs = self._observations(recipe.shapes.num_envs)
+            decision = call("act", self.act, actor, learner, numbers, obs)[1]
+            real, flag = (self._per_run(obs.shape[1:2], dtype) for dtype in (np.float32, bool))
+            step = loop.record(obs, decision, TimeStep(obs, obs, real, flag, flag, real))
+            length = recipe.shapes.rollout
+            rollout = jax.tree.map(lambda x: self._per_run((length, *x.shape[1:]), x.dtype), step)
+        else:
+            rollout = call("rollout", self.rollout, actor, world, learner, numbers)[2]
+        call("absorb", self.absorb, learner, counts, rollout)
+        if memory is None:
+            batches = jax.eval_shape(loop.as_one_batch, rollout)
+        else:
+            call("store", self.store, memory, rollout, numbers)
+            batches = call("sample", self.sample, memory, numbers)[1]
+        if errors := call("learn", self.learn(bout), learner, counts, batches, numbers)[2]:
+            call("reprioritize", self.reprioritize, memory, errors, numbers)
+        return calls
+
+    def test_call(self, device: Any) -> Call:
+        inputs = self._per_run((2,), np.uint32), self.abstract_state.learner, self._numbers
+        if self.stages.env is not None:
+            return Call("test", self.test, device, inputs)
+        obs = self._observations(self.stages.recipe.shapes.test_episodes)
+        return Call("test", self.test_act, device, (*inputs, obs))
+
+    def _observations(self, count: int) -> jax.ShapeDtypeStruct:
+        spec = self.stages.recipe.spec
+        return self._per_run((count, *spec.obs_shape), spec.obs_dtype)
+
+    def _per_run(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self._runs, *shape), dtype)
 
 
 _in_use: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary()
@@ -155,9 +235,14 @@ class HostStages:
         return key, batches
 
     def learn(
-        self, learner: Learner, counts: tally.Tally, batches: Any, numbers: Traced
+        self,
+        learner: Learner,
+        counts: tally.Tally,
+        batches: Any,
+        numbers: Traced,
+        bout: Bout | None,
     ) -> tuple[Learner, tally.Tally, Errors | None]:
-        return self._program.learn(self._device, learner, counts, batches, numbers)
+        return self._program.learn(bout)(self._device, learner, counts, batches, numbers)
 
     def reprioritize(self, memory: Memory, errors: Errors, numbers: Traced) -> Memory:
         errors = jax.device_put(errors, self._memory_device)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ecjax import agents, networks, normalizer, replay
+from ecjax import agents, layers, networks, normalizer, platforms, replay
 from ecjax.agents import Agent, Network, Transition
 from ecjax.agents.base import PerState
 from ecjax.config.settings import REPLAYING, Shapes, section_of
@@ -42,6 +43,23 @@ class Recipe:
     def descents_per_update(self) -> int:
         batches = self.steps_per_cycle // self.shapes.batch_size
         return self.shapes.epochs * batches if self.agent == "pqn" else 1
+
+    @property
+    def unrolled_cycles(self) -> int:
+        """For an accelerator: short cycles share the kernels of a loop's counting and copying.
+
+        That is safe where the next action depends on the whole update, which keeps them in order.
+        """
+        return {"tabular": 8, "ddqn": 2}.get(self.agent, 1) if self.shapes.rollout == 1 else 1
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Trace the networks inside this."""
+        name, accelerated = self.shapes.precision, platforms.accelerated.value
+        if accelerated is None:
+            accelerated = jax.default_backend() != "cpu"
+        # To JAX, "bfloat16" names a device's default, which on a GPU is TensorFloat-32.
+        is_half = name == "bfloat16" and accelerated
+        return jax.default_matmul_precision(layers.BFLOAT16 if is_half else name)
 
     def example_obs(self, count: int = 1) -> Array:
         return jnp.zeros((count, *self.spec.obs_shape), self.spec.obs_dtype)

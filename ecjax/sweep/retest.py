@@ -45,6 +45,7 @@ def retest(
     folder: Folder, plan: Plan, levels: Mapping[str, Sequence[float]], episodes: int | None
 ) -> pd.DataFrame:
     """`run`, `step`, `test_noise`, `episodes` and `test_return`, for each run and level."""
+    machine.refuse_fallback()
     groups, hardware = layout.find_groups(plan), machine.detect()
     parts = [Part(**part) for part in folder.read_manifest().parts]
     devices = jax.local_devices()
@@ -75,7 +76,7 @@ def retest(
 
     def blocks() -> Iterator[tuple[SavedPart, Part, int]]:
         for number, part in enumerate(parts):
-            if _kind(groups[part.runs[0]]) in levels:
+            if part.runs and _kind(groups[part.runs[0]]) in levels:
                 saved = SavedPart(folder, number)
                 yield from ((saved, part, b) for b in range(len(part.blocks)) if saved.cycle(b))
 

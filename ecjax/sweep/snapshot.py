@@ -68,11 +68,33 @@ def restore(blocks: list[Block], checkpoint: Checkpoint) -> None:
         own = rows[np.isin(rows["run"], block.runs)]
         block.rows = list(own.reshape(-1, len(block.runs)))
 
-    for item in checkpoint.item_names():
-        if item.startswith("replay-"):
-            for name, slots in checkpoint.read(item).items():
-                index, column, start = map(int, name.split("_"))
-                _put_slots(blocks[index], column, start, slots)
+    for _, pieces in _saved_replay(checkpoint):
+        for (index, column, start), slots in pieces.items():
+            _put_slots(blocks[index], column, start, slots)
+
+
+def of_some_runs(
+    checkpoint: Checkpoint, block: int, block_size: int, rows: list[int]
+) -> Iterator[tuple[str, Arrays]] | None:
+    """The items of a part whose one block is some rows of a saved block, if that has trained."""
+    saved = checkpoint.read("state")
+    cycles = saved.pop("cycles")
+    place = np.count_nonzero(cycles[:block])
+
+    def taken(array: np.ndarray) -> np.ndarray:
+        # Shared counts have no axis of runs, and environments have one of runs × envs.
+        by_run = array.reshape(block_size, -1, *array.shape[1:]) if array.ndim else None
+        return array if by_run is None else np.concatenate(by_run[rows])
+
+    def new_items() -> Iterator[tuple[str, Arrays]]:
+        state = {name: taken(np.asarray(array[place]))[None] for name, array in saved.items()}
+        yield "state", state | {"cycles": cycles[[block]]}
+        for item, pieces in _saved_replay(checkpoint):
+            own = {_slot_name(0, *at[1:]): taken(v) for at, v in pieces.items() if at[0] == block}
+            if own:
+                yield item, own
+
+    return new_items() if cycles[block] else None
 
 
 def fill(template: Any, saved: Arrays, place: int, prefix: str = "") -> Any:
@@ -102,7 +124,21 @@ def _filled_slots(states: dict[int, State]) -> Iterator[tuple[str, np.ndarray]]:
             source = np.asarray(column) if column.device.platform == "cpu" else column
             for start in range(0, filled, step):
                 slots = source[:, start : min(start + step, filled)]
-                yield f"{index}_{number}_{start}", np.asarray(slots)
+                yield _slot_name(index, number, start), np.asarray(slots)
+
+
+def _slot_name(block: int, column: int, start: int) -> str:
+    return f"{block}_{column}_{start}"
+
+
+def _saved_replay(
+    checkpoint: Checkpoint,
+) -> Iterator[tuple[str, dict[tuple[int, ...], np.ndarray]]]:
+    """Each item of replay, with its slots by block, column and start."""
+    for item in checkpoint.item_names():
+        if item.startswith("replay-"):
+            arrays = checkpoint.read(item).items()
+            yield item, {tuple(map(int, name.split("_"))): slots for name, slots in arrays}
 
 
 def _put_slots(block: Block, column: int, start: int, slots: np.ndarray) -> None:

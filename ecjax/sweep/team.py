@@ -46,6 +46,10 @@ class Team:
         keys = (f"{self._prefix}/{topic}/{rank}" for rank in range(self.size))
         return [json.loads(self._client.blocking_key_value_get(key, _WAIT_MS)) for key in keys]
 
+    def pool(self, topic: str, notes: list[Any]) -> list[Any]:
+        """Everyone's lists as one."""
+        return list(itertools.chain(*self.gather(topic, notes)))
+
     def decide(self, topic: str, decision: Callable[[], Any]) -> Any:
         """Have the leader call a function. Everyone gets its result, or its refusal."""
         try:

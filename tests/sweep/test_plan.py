@@ -91,7 +91,15 @@ def test_the_defaults_for_bodies_are_the_papers_settings():
 
 @pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda f: f.stem)
 def test_every_experiment_file_plans(file):
-    waves = {"table2": 3, "table2_brax": 2}.get(file.stem, 1)
+    # A card works on two blocks at a time.
+    waves = {
+        "table1": 3,
+        "table2": 6,
+        "table2_brax": 7,
+        "figure1": 2,
+        "brax_bodies": 4,
+        "brax_envs": 2,
+    }.get(file.stem, 1)
     assert f"Waves: {waves}" in forecast.describe(parse.combine(file, {}), device_gb=80)
 
 
@@ -107,8 +115,57 @@ def test_replay_moves_to_the_host_only_when_it_does_not_fit():
     (too_large,) = parts_on_a_card(40, **atari, replay_size=10**6)
     (vectors,) = parts_on_a_card(40, env="envpool/Humanoid-v4", seeds=30)
     assert (fits.host_replay, too_large.host_replay, vectors.host_replay) == (False, True, True)
-    assert fits.overlap
-    assert too_large.block_size == 10
+    # Two blocks, so that one emulates while the other learns. That needs no lag.
+    assert [len(block) for block in too_large.blocks] == [5, 5]
+    assert not too_large.overlap
+
+
+def test_brax_spreads_the_papers_cycle_over_many_environments():
+    def shape(**given):
+        settings = (
+            plan_of(env="brax/inverted_pendulum", backend="spring", **given).variants[0].settings
+        )
+        return settings["num_envs"], settings["rollout"], settings["update_every"]
+
+    assert shape() == (50, 2, 2)
+    assert shape(agent="td3") == (50, 2, 1)
+    assert shape(num_envs=1) == shape(rollout=100) == (1, 100, 2)
+    assert shape(num_envs=4096) == (4096, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("groups", "sizes"), [(1, [2, 2, 2, 2]), (3, [4, 4, 8, 8]), (4, [8] * 4), (6, [8] * 6)]
+)
+def test_a_group_is_split_only_to_use_idle_cards(groups, sizes):
+    batches = list(range(1, groups + 1))
+    plan = plan_of(env="gymnax/CartPole-v1", criterion="baseline", seeds=8, batch_size=batches)
+    cards = hardware.Hardware(True, 2, 2, 16, 10**10, 10**11)
+    parts = layout.lay_out(plan, layout.find_groups(plan), cards)
+    assert [len(part.runs) for part in parts] == [part.block_size for part in parts] == sizes
+
+
+def test_a_tpus_padding_is_allowed_for():
+    plan = plan_of(env="gymnax/Pendulum-v1", criterion="surrogate", seeds=100)
+    groups = layout.find_groups(plan)
+    # A row of 10 words takes 128.
+    assert groups[0].footprint(padded=True).replay == pytest.approx(100_000 * 128 * 4, rel=1e-4)
+    for pads, size in [(False, 100), (True, 17)]:
+        device = hardware.Hardware(True, 1, 1, 16, 10**9, 10**11, pads=pads)
+        assert layout.lay_out(plan, groups, device)[0].block_size == size
+
+
+def test_planning_respects_the_share_of_a_card_that_jax_grants(monkeypatch):
+    config = parse.from_table({"env": "gymnax/CartPole-v1"})
+    assert "54.0GB usable" in forecast.describe(config, device_gb=80)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+    assert "36.0GB usable" in forecast.describe(config, device_gb=80)
+
+
+def test_working_memory_counts_the_layers_outputs():
+    wide = {"hidden": [256, 256], "noise_samples": 100, "batch_size": 256, "layer_norm": False}
+    plan = plan_of(env="gymnax/Pendulum-v1", criterion="expected", replay_size=100, **wide)
+    need = layout.find_groups(plan)[0].need(1, False, hardware.detect())
+    assert need.working > 100 * 256 * 256 * 4 > need.held
 
 
 def test_a_run_that_cannot_fit_is_refused_with_its_size():
@@ -120,7 +177,7 @@ def test_a_dry_run_counts_waves_and_writes_nothing():
     config = parse.from_table(
         {"env": "gymnax/Pendulum-v1", "seeds": 10_000, "criterion": "surrogate"}
     )
-    # 10,000 replays of 100,000 rows of 40 bytes, with 12.8 GB usable.
+    # 10,000 replays of 100,000 rows of 40 bytes, with 10.8 GB usable.
     assert "Waves: 4" in forecast.describe(config, device_gb=16)
     assert "Waves: 1" in forecast.describe(config, device_gb=16, devices=4)
     assert not any(Path().iterdir())

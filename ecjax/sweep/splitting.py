@@ -1,0 +1,61 @@
+"""Splitting parts that no longer fit on a device, with their checkpoints.
+
+The new parts follow all others, and the old one keeps its number but no runs. The manifest changes
+only once the new checkpoints are whole, so a crash at any point loses nothing.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from ecjax.store.checkpoints import Checkpoint, PartCheckpoints
+from ecjax.store.folder import Folder, Manifest
+from ecjax.sweep import layout, snapshot
+from ecjax.sweep.hardware import Hardware
+from ecjax.sweep.layout import Group, Part
+from ecjax.sweep.progress import say
+
+
+def split(
+    folder: Folder,
+    manifest: Manifest,
+    numbers: list[int],
+    groups: dict[int, Group],
+    hardware: Hardware,
+) -> Manifest:
+    """Make each block of these parts a part of its own, or several if it is too large."""
+    parts = [Part(**part) for part in manifest.parts]
+    for number in numbers:
+        old = parts[number]
+        size = layout.fitting_size(
+            groups[old.runs[0]], old.block_size, old.block_size, old.host_replay, hardware
+        )
+        if size < old.block_size:
+            say(
+                f"Blocks of {old.block_size} runs do not fit in memory. Going on in blocks of "
+                f"{size}, which changes their rounding."
+            )
+        source = PartCheckpoints(folder, number).find_latest(say)
+        for block, runs in enumerate(old.blocks):
+            for some in layout.in_slices(runs, size):
+                target = PartCheckpoints(folder, len(parts))
+                parts.append(dataclasses.replace(old, runs=some, block_size=size))
+                # An earlier split may have been cut short.
+                target.remove()
+                if source is not None:
+                    _copy(source, target, old, block, parts[-1])
+        parts[number] = dataclasses.replace(old, runs=[])
+
+    manifest = dataclasses.replace(manifest, parts=[dataclasses.asdict(part) for part in parts])
+    folder.write_manifest(manifest)
+    for number in numbers:
+        PartCheckpoints(folder, number).remove()
+    return manifest
+
+
+def _copy(source: Checkpoint, target: PartCheckpoints, old: Part, block: int, new: Part) -> None:
+    history = source.history()
+    padded = new.runs + new.runs[-1:] * (new.block_size - len(new.runs))
+    rows = [old.blocks[block].index(run) for run in padded]
+    if items := snapshot.of_some_runs(source, block, old.block_size, rows):
+        target.save(items, history[np.isin(history["run"], new.runs)])
