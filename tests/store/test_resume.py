@@ -254,6 +254,24 @@ def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     np.testing.assert_allclose(after["mean_q"], fresh.metrics["mean_q"], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.usefixtures("unoptimized")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_brax_folder_from_before_the_default_changed_goes_on_as_it_began():
+    command = {"env": "brax/inverted_pendulum", "backend": "spring", "criterion": "surrogate"}
+    command |= {"seeds": 1, "steps": 200, "hidden": [4], "replay_size": 400, "test_episodes": 0}
+    shutil.copytree(ROOT / "tests/store/format-1-brax", "old")
+    before = ecjax.Results("old").metrics
+    assert train("old", **command).metrics.equals(before)
+
+    after = resume("old", steps=400).metrics
+    fresh = train("fresh", **command | {"steps": 400, "num_envs": 1}).metrics
+    measures = ["train_return", "episodes", "mean_q"]
+    np.testing.assert_allclose(after[measures], fresh[measures], rtol=1e-3, atol=1e-6)
+    # One environment was asked for here, so the default is another sweep.
+    with pytest.raises(InputError, match="num_envs was 1 and is now 50"):
+        train("fresh", **command | {"steps": 400})
+
+
 @pytest.mark.slow
 def test_a_short_fault_campaign():
     command = [sys.executable, ROOT / "experiments/fault_campaign.py", "--kills", "3"]
