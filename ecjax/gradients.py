@@ -39,6 +39,34 @@ def with_gradient(
     return function
 
 
+def with_gradient_after_vmap(function: Function) -> Function:
+    """The same function. Under `vmap(grad(...))` it gets the operations of `grad(vmap(...))`."""
+    return with_gradient(
+        function,
+        lambda *inputs: (function(*inputs), inputs),
+        lambda inputs, grad: _pull_back(function)(grad, *inputs),
+        function,
+    )
+
+
+def _pull_back(function: Function) -> Function:
+    def plain(grad: Array, *inputs: Array) -> tuple[Array, ...]:
+        return jax.vjp(function, *inputs)[1](grad)
+
+    def batched(size: int, has_axis: list[bool], *arrays: Array) -> Any:
+        pairs = zip(arrays, has_axis, strict=True)
+        whole = (x if is_whole else jax.lax.broadcast(x, (size,)) for x, is_whole in pairs)
+        return _pull_back(jax.vmap(function))(*whole), (True,) * (len(arrays) - 1)
+
+    with_rule = jax.custom_batching.custom_vmap(plain)
+    with_rule.def_vmap(batched)
+    # JAX cannot take the gradient of a function that has a rule for vmap.
+    differentiable = jax.custom_jvp(lambda *arrays: with_rule(*arrays))
+    # The value comes from the function itself, since vmap must give both the same axes.
+    differentiable.defjvp(lambda x, tangents: (differentiable(*x), jax.jvp(plain, x, tangents)[1]))
+    return differentiable
+
+
 def _evaluate(*arrays: Array, push: Function, **_: Any) -> Array:
     return push(*arrays)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ecjax.gradients import with_gradient
+from ecjax.gradients import with_gradient, with_gradient_after_vmap
 from ecjax.platforms import two_forms
 
 # Up to this many inputs per window, laying the windows out beats a real convolution.
@@ -128,6 +128,9 @@ def _convolution(stride: int) -> Callable[..., Array]:
     backward = functools.partial(_convolve_backward, stride)
     with_cpu_gradient = with_gradient(bare, lambda *inputs: (bare(*inputs), inputs), backward, bare)
 
+    # Only in that order does XLA see the kernel's gradient as one, and hand it to cuDNN as such.
+    with_cudnn_gradient = with_gradient_after_vmap(bare)
+
     def on_cpu(images: Array, kernel: Array, bias: Array) -> Array:
         if stride == 1 and math.prod(kernel.shape[:-1]) <= SMALL_WINDOW:
             return _convolve_as_product(images, kernel, bias)
@@ -136,8 +139,8 @@ def _convolution(stride: int) -> Callable[..., Array]:
     def elsewhere(images: Array, kernel: Array, bias: Array) -> Array:
         # JAX applies this precision to products, but not to convolutions.
         if jax.default_matmul_precision.value != BFLOAT16:
-            return bare(images, kernel) + bias[None, None, None]
-        rounded = bare(images.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
+            return with_cudnn_gradient(images, kernel) + bias[None, None, None]
+        rounded = with_cudnn_gradient(images.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
         return rounded.astype(kernel.dtype) + bias[None, None, None]
 
     return two_forms(on_cpu, elsewhere)

@@ -2,6 +2,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from ecjax import layers, networks, normalizer, platforms
 
@@ -42,6 +43,27 @@ def test_convolution_equals_the_library_one_under_vmap(size, stride, channels):
 
     ours = jax.vmap(lambda *inputs: layers.convolve(*inputs, stride))
     assert_same_with_gradients(ours, jax.vmap(reference), images, kernel, kernel[:, 0, 0, 0])
+
+
+@pytest.mark.usefixtures("each_form")
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
+def test_a_convolutions_gradient_equals_it_under_nested_vmap_and_to_second_order(axes):
+    rng = np.random.default_rng(0)
+    images, kernel = (
+        jax.numpy.asarray(rng.normal(size=size if axis is None else (2, 3, *size)) / 4)
+        for size, axis in zip([(2, 7, 6, 2), (3, 3, 2, 4)], axes, strict=True)
+    )
+
+    def slope(convolve):
+        by_both = jax.grad(lambda x, w: (convolve(x, w) ** 2).sum(), (0, 1))
+        return jax.vmap(jax.vmap(lambda x, w: ravel_pytree(by_both(x, w))[0], axes), axes)
+
+    def reference(x, w):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, (2, 2), "VALID", dimension_numbers=layout)
+
+    ours = slope(lambda x, w: layers.convolve(x, w, np.zeros(4, np.float32), 2))
+    assert_same_with_gradients(ours, slope(reference), images, kernel)
 
 
 @pytest.mark.parametrize("shape", [(4, 1), (4, 3), (12, 7), (3, 12), (12, 9)])
