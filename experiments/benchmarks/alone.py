@@ -23,11 +23,10 @@ import jax
 import jax.numpy as jnp
 import measures
 import numpy as np
-import optax
 import pandas as pd
 
 import ecjax
-from ecjax import agents, exploration, losses, networks, replay
+from ecjax import agents, losses
 
 HERE = Path(__file__).resolve().parent
 ACCELERATED = jax.default_backend() != "cpu"
@@ -168,39 +167,7 @@ def mjx() -> Lines:
     yield "Table 2's shape on hopper", rate("mjx", 1200, seeds=10, criterion=list(agents.CRITERIA))
 
 
-def atari_learner() -> Lines:
-    """Sampling and updating on stored frames, with no emulator."""
-    network = networks.QNetwork(4, (512,), ((32, 8, 4), (64, 4, 2), (64, 3, 1)))
-    agent = agents.ddqn(network, optax.adam(1e-4), criterion=agents.EXPECTED, alpha=0.01)
-    frames = np.random.default_rng(0).integers(256, size=(260, 84, 84), dtype=np.uint8)
-    stacks = np.stack([frames[at : at + 257] for at in range(4)], axis=1)
-    zeros = np.zeros(256, np.int32)
-    rows = agents.Transition(
-        stacks[:-1], exploration.Action(zeros, zeros), zeros + np.float32(1), zeros > 0, stacks[1:]
-    )
-    buffer = replay.frame_replay(jax.tree.map(lambda x: x[0], rows), 512, 1)
-    memory = jax.jit(buffer.add)(buffer.init(), rows)
-
-    def pixels(obs: jax.Array) -> jax.Array:
-        return jnp.moveaxis(obs, 1, -1) / 255
-
-    def update(state: Any, key: jax.Array, memory: Any) -> Any:
-        batch = buffer.sample(memory, key, 32)
-        return agent.update(
-            state, batch._replace(obs=pixels(batch.obs), next_obs=pixels(batch.next_obs)), key
-        )
-
-    for count in [1, 4, 16, 64] if ACCELERATED else [1]:
-        keys = jax.random.split(jax.random.key(0), count)
-        states = jax.jit(jax.vmap(agent.init, (0, None)))(keys, pixels(stacks[:1]))
-        taken = microseconds(jax.jit(jax.vmap(update, (0, 0, None))), states, keys, memory)
-        yield f"{count} run(s)", f"{count * 1e6 / taken:,.0f} updates/s"
-
-
-SECTIONS = {
-    f.__name__: f
-    for f in (runs, other_tasks, parts, logging, start_up, own_loop, mjx, atari_learner)
-}
+SECTIONS = {f.__name__: f for f in (runs, other_tasks, parts, logging, start_up, own_loop, mjx)}
 
 
 def main() -> None:

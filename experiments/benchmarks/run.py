@@ -1,13 +1,12 @@
 """Time ecjax beside its peers, turn about: python experiments/benchmarks/run.py [NAME...]
 
-Each peer is installed into a virtual environment of its own on first use. It is timed as shipped,
-in one process, and split, with one pinned process per core. Linux only.
+Each peer is installed on first use. It is timed as shipped, in one process, and split, with one
+pinned process per core. Linux only.
 """
 
 import argparse
 import contextlib
 import functools
-import json
 import os
 import subprocess
 import sys
@@ -15,30 +14,15 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
+import environments
 import measures
 import pandas as pd
-from environments import python_of
+from sides import HERE, PEERS, FailedError, Side
 
-HERE = Path(__file__).resolve().parent
-PEERS = {
-    "small": ("rejax", "rejax_agents"),
-    "minatar": ("plain", "flashbax_dqn"),
-    "mujoco": ("sbx", "sbx_ddpg"),
-    "atari": ("sb3", "sb3_dqn"),
-    "mjx": ("plain", "flashbax_ddpg"),
-    "td3": ("rejax", "rejax_agents"),
-    "tabular": ("plain", "scan_tabular"),
-}
 Reading = dict[str, float]
 # All sides share an accelerator, if there is one.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-
-
-def failure(process: subprocess.Popen, log: IO[str]) -> SystemExit:
-    log.seek(0)
-    return SystemExit(f"{process.args} failed:\n{log.read()}")
 
 
 def time_ecjax(file: Path, seeds: int, cache: str) -> Reading:
@@ -49,7 +33,8 @@ def time_ecjax(file: Path, seeds: int, cache: str) -> Reading:
         process = subprocess.Popen(command, cwd=scratch, env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
-            raise failure(process, log)
+            log.seek(0)
+            raise FailedError(f"{command} failed:\n{log.read()}")
         rows = pd.read_csv(f"{scratch}/out/metrics.csv")
     rate, first = measures.steady_rate(rows), rows[rows["step"] == rows["step"].min()]
     compiling = first["seconds"].max() - first["step"].sum() / rate
@@ -59,45 +44,28 @@ def time_ecjax(file: Path, seeds: int, cache: str) -> Reading:
 @contextlib.contextmanager
 def peer(name: str, seeds: int, split: bool) -> Iterator[Callable[[], Reading]]:
     """Start a peer's processes, which then idle between timings."""
-    home, script = PEERS[name]
+    environments.install(PEERS[name][0])
     cores = sorted(os.sched_getaffinity(0))
     pins = [["taskset", "-c", str(core)] for core in cores[:seeds]] if split else [[]]
-    command = [python_of(home), HERE / f"peers/{script}.py", HERE / f"{name}.toml"]
-    with tempfile.TemporaryFile("w+") as log, contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(
-                subprocess.Popen(
-                    [*pin, *command, str(len(range(i, seeds, len(pins))))],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    text=True,
-                )
-            )
-            for i, pin in enumerate(pins)
-        ]
-
-        def answers(start: str) -> Iterator[str]:
-            for process in processes:
-                # Libraries print lines of their own.
-                if not (line := next((x for x in process.stdout if x.startswith(start)), "")):
-                    raise failure(process, log)
-                yield line
+    with contextlib.ExitStack() as stack:
+        sides = []
+        for index, pin in enumerate(pins):
+            sides.append(Side(*PEERS[name], name, len(range(index, seeds, len(pins))), prefix=pin))
+            stack.callback(sides[-1].close)
 
         def time_once() -> Reading:
-            for process in processes:
-                print(file=process.stdin, flush=True)
-            found = pd.DataFrame(map(json.loads, answers("{")))
-            peaks = (
-                Path(f"/proc/{p.pid}/status").read_text().split("VmHWM:")[1] for p in processes
-            )
+            for side in sides:
+                side.begin_timing()
+            found = pd.DataFrame(side.answer() for side in sides)
+            states = (Path(f"/proc/{side.process.pid}/status").read_text() for side in sides)
             return {
                 "steps/s": found["steps/s"].sum(),
                 "compile s": found["compile s"].max(),
-                "peak MB": sum(int(peak.split()[0]) for peak in peaks) / 1000,
+                "peak MB": sum(int(text.split("VmHWM:")[1].split()[0]) for text in states) / 1000,
             }
 
-        list(answers("ready"))
+        for side in sides:
+            side.answer()
         yield time_once
 
 

@@ -12,7 +12,11 @@ from brax import envs
 from brax.training.acme import running_statistics
 
 settings, runs = timing.workload()
-env = envs.create(settings["env"].removeprefix("brax/"), backend=settings["backend"])
+num_envs = settings["num_envs"]
+steps_per_cycle = num_envs * settings["rollout"]
+env = envs.create(
+    settings["env"].removeprefix("brax/"), backend=settings["backend"], batch_size=num_envs
+)
 first_width, second_width = settings["hidden"]
 
 
@@ -45,11 +49,11 @@ buffer = flashbax.make_item_buffer(
 
 def init(key: jax.Array) -> Any:
     sim = env.reset(key)
-    action = jnp.zeros(env.action_size)
-    params = {"actor": actor.init(key, sim.obs), "critic": critic.init(key, sim.obs, action)}
-    replay = buffer.init((sim.obs, action, sim.reward, sim.done, sim.obs))
+    obs, action = sim.obs[0], jnp.zeros(env.action_size)
+    params = {"actor": actor.init(key, obs), "critic": critic.init(key, obs, action)}
+    replay = buffer.init((obs, action, sim.reward[0], sim.done[0], obs))
     learner = params, params, optimizer.init(params)
-    return key, learner, replay, running_statistics.init_state(sim.obs), sim
+    return key, learner, replay, running_statistics.init_state(obs), sim
 
 
 def iterate(state: Any) -> Any:
@@ -82,12 +86,13 @@ def iterate(state: Any) -> Any:
         return (new, optax.incremental_update(new, target, 0.01), opt_state), None
 
     sim, rows = jax.lax.scan(play, sim, jax.random.split(play_key, settings["rollout"]))
+    rows = jax.tree.map(lambda x: x.reshape(steps_per_cycle, *x.shape[2:]), rows)
     replay, moments = buffer.add(replay, rows), running_statistics.update(moments, rows[0])
-    updates = settings["rollout"] // settings["update_every"]
+    updates = steps_per_cycle // settings["update_every"]
     learner, _ = jax.lax.scan(learn, learner, jax.random.split(learn_key, updates))
     return key, learner, replay, moments, sim
 
 
 first = jax.jit(jax.vmap(init))(jax.random.split(jax.random.PRNGKey(0), runs))
 first = jax.tree.map(lambda x: jnp.copy(x).astype(x.dtype), first)
-timing.report_jitted(jax.vmap(iterate), first, runs * settings["rollout"])
+timing.report_jitted(jax.vmap(iterate), first, runs * steps_per_cycle)

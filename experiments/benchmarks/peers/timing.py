@@ -9,12 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-SECONDS = 5.0
+# The workload's file, the runs that this process takes, and changes to the settings as JSON.
+_FILE, _RUNS, _CHANGES = sys.argv[1:]
+_settings = tomllib.loads(Path(_FILE).read_text(encoding="utf-8")) | json.loads(_CHANGES)
+SECONDS = _settings.pop("seconds", 5.0)
+CARD = _settings.pop("card", None)
 
 
 def workload() -> tuple[dict[str, Any], int]:
-    """The benchmark's settings, and how many of its runs this process takes."""
-    return tomllib.loads(Path(sys.argv[1]).read_text()), int(sys.argv[2])
+    return _settings, int(_RUNS)
 
 
 def report(advance: Callable[[], Any], steps_per_call: int) -> None:
@@ -22,7 +25,7 @@ def report(advance: Callable[[], Any], steps_per_call: int) -> None:
     began = time.perf_counter()
     advance()
     first_call = time.perf_counter() - began
-    print("ready", flush=True)
+    print("{}", flush=True)
     for _ in sys.stdin:
         began, calls = time.perf_counter(), 0
         while time.perf_counter() - began < SECONDS:
@@ -36,6 +39,10 @@ def report(advance: Callable[[], Any], steps_per_call: int) -> None:
 def report_jitted(advance: Callable[[Any], Any], state: Any, steps_per_call: int) -> None:
     import jax
 
+    if CARD:
+        _count_launches(advance, state, steps_per_call)
+        return
+
     # Compiled ahead, so that a changed weak type cannot put a compilation inside the timing.
     executable = functools.cache(lambda: jax.jit(advance, donate_argnums=0).lower(state).compile())
 
@@ -44,3 +51,16 @@ def report_jitted(advance: Callable[[Any], Any], state: Any, steps_per_call: int
         state = jax.block_until_ready(executable()(state))
 
     report(call, steps_per_call)
+
+
+def _count_launches(advance: Callable[[Any], Any], state: Any, steps_per_call: int) -> None:
+    """Kernels and host waits per environment step of one run."""
+    import jax
+
+    from ecjax.sweep import cards, kernels
+
+    there = jax.sharding.SingleDeviceSharding(cards.open_card(CARD)[0])
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), state)
+    counts = kernels.count(jax.jit(advance, donate_argnums=0).lower(shapes).compile().as_text())
+    steps = steps_per_call / int(_RUNS)
+    print(json.dumps({name: each.total() / steps for name, each in counts._asdict().items()}))
