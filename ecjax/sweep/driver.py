@@ -6,7 +6,6 @@ Blocks share nothing, so the order in which they are served changes no number.
 import contextlib
 import dataclasses
 import itertools
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from ecjax.errors import Stopped
 from ecjax.store import metrics
 from ecjax.store.checkpoints import HISTORY, PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
-from ecjax.sweep import memory, snapshot
+from ecjax.sweep import memory, signals, snapshot
 from ecjax.sweep.block import Block, Placement, Timetable
 from ecjax.sweep.compiling import side_by_side
 from ecjax.sweep.hardware import Hardware, host_device
@@ -128,7 +127,7 @@ class Driver:
         progress = Progress(total, done, show_progress and self._team.leads)
         threads = futures.ThreadPoolExecutor(self._hardware.workers // self._hardware.hosts)
         try:
-            with _hearing_signals(self._hear), contextlib.closing(progress):
+            with signals.hearing(self._hear), contextlib.closing(progress):
                 with self._surviving_shortage():
                     self._work(threads, progress)
                 self._halt.set()
@@ -337,16 +336,3 @@ def _others_history(job: Job) -> np.ndarray:
             if checkpoint.is_sound(only=[HISTORY]):
                 return checkpoint.history()
     return job.history
-
-
-@contextlib.contextmanager
-def _hearing_signals(hear: Callable[[int], None]) -> Iterator[None]:
-    # Python delivers signals to the main thread alone.
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, lambda got, _: hear(got)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -21,7 +21,7 @@ from ecjax.store import lock
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
 from ecjax.sweep import hardware as machine
-from ecjax.sweep import layout, live, splitting
+from ecjax.sweep import layout, live, signals, splitting
 from ecjax.sweep.driver import Driver, Shortage
 from ecjax.sweep.plan import Plan, is_brax_body, make_plan
 from ecjax.sweep.progress import say
@@ -176,7 +176,7 @@ def _run(
         watch.finish(folder)
         folder.write_manifest(dataclasses.replace(manifest, finished=True))
 
-    with contextlib.ExitStack() as stack:
+    with signals.hearing(signals.stop_at_once), contextlib.ExitStack() as stack:
         taken = team.decide("folder", take_folder)
         if taken is None:
             _say_finished(folder, progress and team.leads)

@@ -193,6 +193,14 @@ def test_real_processes_survive_signals_and_keep_each_other_out():
     assert_same_sweep("unbroken", "out")
 
 
+def test_a_signal_while_compiling_stops_at_once_and_writes_nothing():
+    process = start("train", "--env", "gymnax/Pendulum-v1", "--seeds", 1, "--out", "out")
+    assert any("Compiling for" in line for line in process.stderr)
+    process.send_signal(signal.SIGTERM)
+    finish(process, 128 + signal.SIGTERM)
+    assert not Path("out").exists()
+
+
 def test_a_lease_from_another_host_counts_only_while_it_is_renewed(monkeypatch):
     monkeypatch.setattr(lock, "PATIENCE_SECONDS", 1.5)
     Path("out").mkdir()

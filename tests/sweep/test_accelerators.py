@@ -31,7 +31,6 @@ from tests.helpers import (
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 SHORT = SMALL | {"seeds": 2, "steps": 400, "test_episodes": 0, "target_every": 50}
 TD3 = SHORT | {"env": "gymnax/Pendulum-v1", "agent": "td3", "criterion": "surrogate"}
 TD3 |= {
@@ -57,6 +56,7 @@ CASES = {
 }
 
 
+@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("name", CASES)
 def test_an_accelerator_learns_what_a_cpu_does(as_accelerator, name):
     on_cpu = train("cpu", **CASES[name]).metrics
@@ -69,6 +69,7 @@ def test_an_accelerator_learns_what_a_cpu_does(as_accelerator, name):
     np.testing.assert_allclose(weights("accelerator"), weights("cpu"), rtol=1e-3, atol=2e-5)
 
 
+@pytest.mark.usefixtures("unoptimized")
 def test_the_next_chunk_is_queued_before_metrics_are_read_and_a_stop_loses_no_row(
     as_accelerator, monkeypatch
 ):
@@ -90,6 +91,7 @@ def test_the_next_chunk_is_queued_before_metrics_are_read_and_a_stop_loses_no_ro
 
 
 @pytest.mark.parametrize("batch_size", [[32], [16, 32]], ids=["one group", "two groups"])
+@pytest.mark.usefixtures("unoptimized")
 def test_one_block_emulates_while_another_learns(as_accelerator, monkeypatch, batch_size):
     as_accelerator()
     # Neither gets past this point unless the other is at its own.
