@@ -12,6 +12,8 @@ import venv
 from importlib.metadata import distributions, version
 from pathlib import Path
 
+import jax
+
 HOME = Path(__file__).resolve().parent / ".peers"
 BESIDE_JAX = {
     # rejax 0.1.3 samples in time proportional to the replay's size, so it is the slower peer.
@@ -29,6 +31,7 @@ def requirements(peer: str) -> list[str]:
         return ["ale-py", "opencv-python-headless", *baselines]
     # SBX gets the accelerator that ecjax has.
     plugins = sorted(d.name for d in distributions() if re.match("jax.cuda|libtpu", d.name))
+    plugins = plugins if jax.default_backend() != "cpu" else []
     pins = [f"{n}=={version(n)}" for n in ("mujoco", "jax", "jaxlib", "flax", "optax", *plugins)]
     pins = [pin.replace("plugin==", "plugin[with-cuda]==") for pin in pins]
     return ["sbx-rl==0.28.*", "gymnasium[mujoco]", *baselines, *pins]
