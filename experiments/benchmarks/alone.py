@@ -164,7 +164,10 @@ def own_loop() -> Lines:
 
 
 def mjx() -> Lines:
-    yield "Table 2's shape on hopper", rate("mjx", 1200, seeds=10, criterion=list(agents.CRITERIA))
+    yield (
+        "Table 2's shape on hopper",
+        rate("mjx", 8000, seeds=10, criterion=list(agents.CRITERIA), num_envs=50, rollout=2),
+    )
 
 
 SECTIONS = {f.__name__: f for f in (runs, other_tasks, parts, logging, start_up, own_loop, mjx)}
