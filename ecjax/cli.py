@@ -74,6 +74,8 @@ def _train(args: argparse.Namespace) -> None:
         if args.compile_for:
             # Otherwise the compiler's plugin looks for a card, and fails without one.
             jax.config.update("jax_platforms", "cpu")
+            # Programs for an absent card cannot be loaded again.
+            jax.config.update("jax_enable_compilation_cache", False)
         _hush_idle_plugins()
         from ecjax.sweep import forecast
 

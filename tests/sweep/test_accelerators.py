@@ -187,5 +187,6 @@ def test_a_card_without_its_plugin_is_pointed_out(capsys):
 @pytest.mark.usefixtures("card_that_jax_lacks")
 def test_without_the_compiler_the_install_command_is_printed(capsys):
     assert cli.run(["train", "--env=grid/cliff", "--dry-run", "--compile-for=h100"]) == 2
+    jax.config.update("jax_enable_compilation_cache", True)
     wanted = f"pip install jax-cuda13-plugin=={version('jaxlib')} nvidia-cuda-nvcc\n"
     assert capsys.readouterr().err.endswith(wanted)
