@@ -128,7 +128,7 @@ def _convolution(stride: int) -> Callable[..., Array]:
     backward = functools.partial(_convolve_backward, stride)
     with_cpu_gradient = with_gradient(bare, lambda *inputs: (bare(*inputs), inputs), backward, bare)
 
-    # Only in that order does XLA see the kernel's gradient as one, and hand it to cuDNN as such.
+    # Under a plain vmap of grad, XLA would take the kernel's gradient for a forward convolution.
     with_cudnn_gradient = with_gradient_after_vmap(bare)
 
     def on_cpu(images: Array, kernel: Array, bias: Array) -> Array:

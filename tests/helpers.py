@@ -1,7 +1,6 @@
 """What many tests need: small sweeps, real processes, and a look inside checkpoints."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import subprocess
@@ -54,7 +53,7 @@ def train_small(out, **changes):
 def first_block(**settings):
     plan = make_plan(parse.from_table(settings))
     groups = layout.find_groups(plan)
-    part = layout.lay_out(plan, groups, dataclasses.replace(hardware.detect(), device=None))[0]
+    part = layout.lay_out(plan, groups, hardware.detect().without_compiler)[0]
     device = jax.local_devices()[0]
     return Block(plan, groups[0], part, part.blocks[0], Placement(device, device, 1))
 

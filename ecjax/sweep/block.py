@@ -75,7 +75,7 @@ class Block:
         self.rows: list[np.ndarray] = []
         self._news: list[np.ndarray] = []
 
-        padded = runs + runs[-1:] * (part.block_size - len(runs))
+        padded = part.padded(runs)
         self._seeds = [plan.seed(run) for run in padded]
         numbers = stacked_numbers([plan.variant(run) for run in padded])
         self._numbers = jax.device_put(numbers, placement.device)

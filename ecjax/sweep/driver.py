@@ -4,7 +4,6 @@ Blocks share nothing, so the order in which they are served changes no number.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import threading
 import time
@@ -179,7 +178,7 @@ class Driver:
 
         def fits(job: Job) -> bool:
             # A block far too large may not even compile.
-            for hardware in (dataclasses.replace(self._hardware, device=None), self._hardware):
+            for hardware in (self._hardware.without_compiler, self._hardware):
                 job.needs = job.part.needs(job.group, hardware)
                 if memory.fitting_share(job.needs, hardware) < 1:
                     return False

@@ -79,6 +79,11 @@ class Hardware:
         host_bytes = self.host_bytes / self.device_count
         return int(share * self.device_bytes), int(USABLE_HOST_SHARE * host_bytes)
 
+    @property
+    def without_compiler(self) -> "Hardware":
+        """The same, sizing blocks by their state alone. That rules much out at once."""
+        return dataclasses.replace(self, device=None)
+
     def after_running_out(self, held: int) -> "Hardware":
         """The same, with a budget well below the bytes that a device held when it ran out."""
         share = SHARE_AFTER_RUNNING_OUT * held / self.budget[0]

@@ -124,7 +124,7 @@ def _run(
     @functools.cache
     def new_manifest() -> Manifest:
         # What is plainly too large is refused at once.
-        layout.lay_out(plan, groups, dataclasses.replace(hardware, device=None))
+        layout.lay_out(plan, groups, hardware.without_compiler)
         if progress:
             say(f"Compiling for {hardware.name}")
         parts = layout.lay_out(plan, groups, hardware)

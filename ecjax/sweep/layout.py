@@ -4,7 +4,6 @@ A block is the runs that are vmapped together. A part is some blocks of one grou
 device, and is saved as one checkpoint. Runs exchange nothing, so neither do blocks.
 """
 
-import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -107,6 +106,10 @@ class Part:
     def blocks(self) -> list[list[int]]:
         return in_slices(self.runs, self.block_size)
 
+    def padded(self, block: list[int]) -> list[int]:
+        """A block's runs, with the last repeated to fill it."""
+        return block + block[-1:] * (self.block_size - len(block))
+
     def needs(self, group: Group, hardware: Hardware) -> list[Need]:
         return [group.need(self.block_size, self.host_replay, hardware)] * len(self.blocks)
 
@@ -161,8 +164,7 @@ def fitting_size(
 ) -> int:
     """A block size that cuts `runs` evenly, and at which `at_once` blocks fit on a device."""
     size = largest
-    # The state's size alone rules out much, with nothing compiled.
-    for sizing in (dataclasses.replace(hardware, device=None), hardware):
+    for sizing in (hardware.without_compiler, hardware):
         while True:
             size = math.ceil(runs / math.ceil(runs / size))
             need = group.need(size, host_replay, sizing)
@@ -186,7 +188,7 @@ def _cut(
 
     if given.block_size:
         size = min(given.block_size, len(runs))
-        for sizing in (dataclasses.replace(hardware, device=None), hardware):
+        for sizing in (hardware.without_compiler, hardware):
             need = group.need(size, host_replay, sizing)
             memory.check_fits(need, hardware, f"a block of {size} runs")
     else:

@@ -55,7 +55,6 @@ def split(
 
 def _copy(source: Checkpoint, target: PartCheckpoints, old: Part, block: int, new: Part) -> None:
     history = source.history()
-    padded = new.runs + new.runs[-1:] * (new.block_size - len(new.runs))
-    rows = [old.blocks[block].index(run) for run in padded]
+    rows = [old.blocks[block].index(run) for run in new.padded(new.runs)]
     if items := snapshot.of_some_runs(source, block, old.block_size, rows):
         target.save(items, history[np.isin(history["run"], new.runs)])
