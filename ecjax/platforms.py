@@ -25,7 +25,18 @@ def two_forms(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Call
 
 
 barrier_on_cpu = two_forms(jax.lax.optimization_barrier, lambda tree: tree)
-"""Keeps XLA's CPU back end from fusing across a value. On a GPU that would only add kernels."""
+"""Keeps XLA's CPU back end from rearranging a value. On a GPU that would only add kernels."""
+
+
+def _through_a_division(small: Array) -> Array:
+    return jax.lax.div(3 * small.astype(jnp.int32), jnp.int32(3)).astype(small.dtype)
+
+
+computed_once = two_forms(_through_a_division, lambda small: small)
+"""Gives back whole numbers below 2²⁹, and keeps a CPU from computing them anew at every use.
+
+XLA drops barriers before it fuses, but never copies a division into several kernels.
+"""
 
 
 def repeat(

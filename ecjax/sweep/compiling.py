@@ -20,11 +20,6 @@ QUICK: Options = {"xla_cpu_use_fusion_emitters": False}
 UNOPTIMIZED: Options = QUICK | {"xla_backend_optimization_level": 0}
 # Eigen beats the default library by a fifth on networks of Atari's size.
 EIGEN: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-# Otherwise barriers are dropped before fusion, which repeats draws and norms at every use.
-# The pass that makes one kernel of a small loop must go too: a barrier there ends the process.
-KEEP_BARRIERS: Options = {
-    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"
-}
 # Where a CPU has AVX-512, this gains about a twentieth.
 WIDE_VECTORS: Options = {"xla_cpu_prefer_vector_width": 512}
 
@@ -38,8 +33,7 @@ _compiling = threading.Semaphore(AT_ONCE)
 
 def learning_options(recipe: Recipe) -> Options:
     is_large = any(stride > 1 for _, _, stride in recipe.shapes.conv)
-    needs_barriers = recipe.agent != "ddqn"
-    return WIDE_VECTORS | (EIGEN if is_large else {}) | (KEEP_BARRIERS if needs_barriers else {})
+    return WIDE_VECTORS | (EIGEN if is_large else {})
 
 
 class Compiled:
