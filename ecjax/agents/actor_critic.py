@@ -138,11 +138,14 @@ def ddpg(
             metrics = batch.report(td_losses[0], jnp.mean(values[0]), target - values[0])
             return reduce(jnp.add, td_losses) + weight_penalty * squares / 2, metrics
 
-        grads, metrics = jax.grad(objective, has_aux=True)(state.critic)
+        grads, metrics = base.gradient(objective, has_aux=True)(state.critic)
         params, opt_state = base.descend(
             critic_optimizer, state.critic, state.critic_opt_state, grads
         )
         return state._replace(critic=params, critic_opt_state=opt_state), metrics
+
+    def follow(online: Any, target: Any) -> Any:
+        return base.if_trainable(optax.incremental_update(online, target, tau), target)
 
     def move_actor(state: DDPGState, judge: Any, obs: Array, key: Array) -> tuple[DDPGState, Array]:
         """Ascend the first critic of `judge`, and let the targets follow."""
@@ -151,13 +154,13 @@ def ddpg(
         def objective(params: Any) -> Array:
             return jnp.mean(actor_loss(each_critic(judge, obs)[0], actor.apply(params, obs)))
 
-        minus_q, grads = jax.value_and_grad(objective)(state.actor)
+        minus_q, grads = jax.value_and_grad(objective, allow_int=True)(state.actor)
         params, opt_state = base.descend(actor_optimizer, state.actor, state.actor_opt_state, grads)
         state = state._replace(
             actor=params,
             actor_opt_state=opt_state,
-            target_actor=optax.incremental_update(params, state.target_actor, tau),
-            target_critic=optax.incremental_update(state.critic, state.target_critic, tau),
+            target_actor=follow(params, state.target_actor),
+            target_critic=follow(state.critic, state.target_critic),
         )
         return state, -minus_q
 

@@ -1,6 +1,7 @@
 """What all agents share: criteria, transitions and the shape of an agent."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -131,8 +132,31 @@ def act_discrete(
 def descend(
     optimizer: optax.GradientTransformation, params: Any, opt_state: Any, grads: Any
 ) -> tuple[Any, Any]:
-    updates, opt_state = optimizer.update(grads, opt_state, params)
-    return optax.apply_updates(params, updates), opt_state
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    updates, new_opt_state = optimizer.update(if_trainable(grads, zeros), opt_state, params)
+    # The moments of a whole-numbered constant would turn into floats.
+    opt_state = jax.tree.map(
+        lambda a, b: jnp.asarray(a, jnp.result_type(b)), new_opt_state, opt_state
+    )
+    return if_trainable(optax.apply_updates(params, updates), params), opt_state
+
+
+def if_trainable(new: Any, old: Any) -> Any:
+    """`new`, but with `old`'s flax collections other than "params", such as batch statistics."""
+
+    def is_variables(node: Any) -> bool:
+        return isinstance(node, Mapping) and "params" in node
+
+    def merged(old: Any, new: Any) -> Any:
+        if not is_variables(old) or len(old) == 1:
+            return new
+        return type(old)({**old, "params": new["params"]})
+
+    return jax.tree.map(merged, old, new, is_leaf=is_variables)
+
+
+gradient = functools.partial(jax.grad, allow_int=True)
+"""A network's constants may be whole numbers."""
 
 
 def distinct_copy(params: Any) -> Any:

@@ -92,7 +92,7 @@ def ddqn(
             value = batch.mean(loss(error))
             return value, batch.report(value, jnp.mean(q_tm1), error)
 
-        grads, metrics = jax.grad(objective, has_aux=True)(state.params)
+        grads, metrics = base.gradient(objective, has_aux=True)(state.params)
         params, opt_state = base.descend(optimizer, state.params, state.opt_state, grads)
         due, phase = jnp.divmod(state.target_phase + period.denominator, period.numerator)
         target = platforms.repeat(due, 1, lambda *_: params, state.target_params)
@@ -165,7 +165,7 @@ def pqn(
             return value, {"loss": value, "mean_q": jnp.mean(q)}
 
         def descend(state: PQNState, picked: Array) -> tuple[PQNState, Metrics]:
-            grads, metrics = jax.grad(objective, has_aux=True)(state.params, picked)
+            grads, metrics = base.gradient(objective, has_aux=True)(state.params, picked)
             return PQNState(*base.descend(optimizer, *state, grads)), metrics
 
         orders = jnp.argsort(jax.random.bits(key, (epochs, count), jnp.uint32), axis=1)
