@@ -26,6 +26,8 @@ with log.open("a") as file:
     print(json.dumps([name, *args]), file=file)
 if name == "srun":
     sys.exit(int(os.environ["SRUN_STATUS"]))
+if name == "ecjax":
+    sys.exit(int(os.environ.get("ECJAX_STATUS", 0)))
 if "describe" in args:
     states = os.environ["STATES"].split()
     state = states[min(sum("describe" in call for call in earlier), len(states) - 1)]
@@ -113,7 +115,7 @@ def test_a_launch_needs_a_bucket(script):
         ("tpu.sh", ["create"], "--spot"),
         ("tpu.sh", ["setup"], "scp"),
         ("tpu.sh", ["keep", *TO_BUCKET], "--worker=all"),
-        ("tpu.sh", ["logs"], "sweep.log"),
+        ("tpu.sh", ["logs"], "--worker=all"),
         ("tpu.sh", ["delete"], "--force"),
         ("worker.sh", ["install"], "uv"),
         ("slurm_job.sh", AWKWARD, "srun ecjax train"),
@@ -141,3 +143,18 @@ def test_each_array_task_takes_its_shard(script):
         ["srun", "ecjax", "train", *AWKWARD, "--shard", "2/4", "--out", "my runs/shard-2"],
         ["scontrol", "requeue", "77_2"],
     ]
+
+
+def test_a_job_on_two_nodes_is_one_sweep_even_if_no_tasks_are_asked_for(script):
+    calls, _ = script("slurm_job.sh", "sweep.toml", SLURM_JOB_NUM_NODES="2", SRUN_STATUS="0")
+    assert calls == [["srun", "ecjax", "train", "sweep.toml", "--distributed"]]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="set-up packs a git clone")
+@pytest.mark.parametrize(("status", "launches"), [("1", 1), ("134", 4)])
+def test_keep_gives_up_on_a_sweep_that_fails(script, status, launches):
+    calls, output = script(
+        "tpu.sh", "keep", *TO_BUCKET, status=1, STATES="ACTIVE", ECJAX_STATUS=status
+    )
+    assert sum(call[0] == "ecjax" for call in calls) == launches
+    assert "still billed" in output

@@ -11,7 +11,14 @@
 set -euo pipefail
 
 command=(srun ecjax train "$@")
-((${SLURM_NTASKS:-1} == 1)) || command+=(--distributed)
+# Unless tasks are asked for, srun starts one on each node.
+tasks=${SLURM_NTASKS:-${SLURM_JOB_NUM_NODES:-${SLURM_NNODES:-1}}}
+((tasks == 1)) || command+=(--distributed)
+# Under Slurm, JAX gives a task one GPU, even if it has the node to itself.
+if ((tasks == ${SLURM_JOB_NUM_NODES:-1} && ${SLURM_GPUS_ON_NODE:-0} > 1)); then
+  JAX_LOCAL_DEVICE_IDS=${JAX_LOCAL_DEVICE_IDS:-$(seq -s, 0 $((SLURM_GPUS_ON_NODE - 1)))}
+  export JAX_LOCAL_DEVICE_IDS
+fi
 [[ -z ${DRY_RUN:-} ]] || { printf '%q ' "${command[@]}" && echo && exit; }
 
 status=0

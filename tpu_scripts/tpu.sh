@@ -9,7 +9,7 @@ usage: TPU_NAME=name TPU_ZONE=zone [TPU_TYPE=v6e-8] [DRY_RUN=1] tpu.sh COMMAND [
   create         queue a spot TPU and wait for it
   setup          copy this clone to all workers and install it
   launch ARG...  start `ecjax train ARG...` on all workers
-  logs           follow the first worker's log
+  logs           follow all workers' logs
   keep ARG...    do all of that, again after each preemption, until the sweep ends
   delete         give the TPU back
 
@@ -22,6 +22,7 @@ TEXT
 [[ $# -gt 0 && -n ${TPU_NAME:-} && -n ${TPU_ZONE:-} ]] || usage
 TPU_TYPE=${TPU_TYPE:-v6e-8}
 POLL_SECONDS=${POLL_SECONDS:-60}
+MAX_RELAUNCHES=3
 CLONE=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 run() {
@@ -87,8 +88,17 @@ launch() {
 
 delete() { resource delete --force --quiet; }
 
+give_up_unless_preempted() {
+  # A preemption takes the workers one by one, and the state may lag behind.
+  sleep "$POLL_SECONDS"
+  [[ $(state) == ACTIVE ]] || return 0
+  echo "The sweep failed, and the TPU is still billed. See why with: $0 logs" >&2
+  echo "Give the TPU back with: $0 delete" >&2
+  exit 1
+}
+
 keep() {
-  local started=''
+  local started='' crashes=0
   if [[ -n ${DRY_RUN:-} ]]; then
     create && setup && launch "$@"
     return
@@ -99,7 +109,7 @@ keep() {
       SUSPENDED | FAILED)
         delete
         create
-        started=''
+        started='' crashes=0
         ;;
       ACTIVE)
         if [[ -z $started ]]; then
@@ -109,8 +119,8 @@ keep() {
           case $(on_workers 0 'cat ecjax/exit-status 2>/dev/null' || true) in
             '') ;;
             0) echo "The sweep is finished. Give the TPU back with: $0 delete" && return ;;
-            1 | 2) echo "The sweep failed. See why with: $0 logs" >&2 && exit 1 ;;
-            *) started='' ;;
+            1 | 2) give_up_unless_preempted ;;
+            *) if ((++crashes > MAX_RELAUNCHES)); then give_up_unless_preempted; else started=''; fi ;;
           esac
         fi
         ;;
@@ -123,6 +133,7 @@ case $1 in
   create) create && await ;;
   setup | delete) "$1" ;;
   launch | keep) require_bucket "${@:2}" && "$@" ;;
-  logs) on_workers 0 'tail -n 50 -F ecjax/sweep.log' ;;
+  # The process that prints need not be on worker 0.
+  logs) on_workers all 'tail -n 50 -F ecjax/sweep.log' ;;
   *) usage ;;
 esac
