@@ -1,7 +1,9 @@
 """The errors that the command line reports in one line."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -38,3 +40,32 @@ def read_user_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def describe(error: BaseException) -> str:
+    """In one line. An error of ecjax's own needs no type."""
+    lines = str(error).strip().splitlines() or [""]
+    if isinstance(error, InputError | StorageError):
+        return " ".join(lines)
+    return f"{type(error).__name__}: {lines[0]:.300}".removesuffix(": ")
+
+
+@contextlib.contextmanager
+def trying(name: str) -> Iterator[None]:
+    """Report a fault in the user's code as bad input, with the line at which it arose."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        own = Path(__file__).parent
+        files = ((Path(f.filename), f.lineno) for f in traceback.extract_tb(error.__traceback__))
+        users = [
+            (f, n) for f, n in files if "site-packages" not in f.parts and own not in f.parents
+        ]
+        places = [
+            f" at {f.name}:{n}" for f, n in users if f.is_file() and f.name != "contextlib.py"
+        ]
+        raise InputError(
+            f"{name} failed in a short trial{''.join(places[-1:])}, with {describe(error)}; mend it"
+        ) from error

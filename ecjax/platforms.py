@@ -12,8 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ecjax.errors import InputError
+
 accelerated = jax.make_user_context(None)
 """Inside `with accelerated(True):` or `with accelerated(False):`, only that form is traced."""
+
+
+def host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise InputError(
+            "grids and host replay need JAX's CPU back end too; add it: JAX_PLATFORMS=cuda,cpu"
+        ) from None
 
 
 def two_forms(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ecjax.config.parse import OBJECT_PREFIX
 from ecjax.config.settings import REFERENCE
-from ecjax.errors import InputError
+from ecjax.errors import InputError, trying
 
 
 def is_reference(value: Any) -> bool:
@@ -22,9 +22,11 @@ def find(name: str, objects: Mapping[str, Any]) -> Any:
             f"{name} was a Python object, which a folder cannot hold; "
             "pass it again, as in ecjax.resume(folder, env=...)"
         )
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"cannot load {name}: {error}; write package.module:factory, with the module importable"
-        ) from None
+    with trying(name):
+        try:
+            return pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"cannot load {name}: {error}; write package.module:factory, with the module "
+                "importable"
+            ) from None

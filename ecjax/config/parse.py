@@ -128,6 +128,10 @@ def checked(name: str, value: Any) -> Any:
         return _validator(name).validate_python(value)
     except pydantic.ValidationError:
         fix = f"it must be {allowed(SETTINGS[name])}"
+        if isinstance(value, str) and "," in value and SETTINGS[name].sweepable:
+            several = [word.strip() for word in value[:80].split(",")]
+            spaced, listed = " ".join(several), ", ".join(several)
+            fix += f", and several are written {spaced} after a flag, or else [{listed}]"
         raise InputError(f"{name} = {value!r:.80} is not allowed; {fix}") from None
 
 
@@ -180,12 +184,17 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
+def _is_task_and_parameters(first: Any, second: Any) -> bool:
+    is_task = isinstance(second, str | tuple) or callable(second) or hasattr(second, "step")
+    return hasattr(first, "default_params") and not is_task
+
+
 def _name_objects(setting: str, raw: Any, objects: dict[str, Any]) -> Any:
     """Replace Python objects by names that a file can hold."""
     if setting not in TAKES_OBJECTS + TAKES_FUNCTIONS:
         return raw
     # gymnax.make gives a pair: the environment and its parameters.
-    is_pair = isinstance(raw, tuple) and len(raw) == 2 and hasattr(raw[1], "max_steps_in_episode")
+    is_pair = isinstance(raw, tuple) and len(raw) == 2 and _is_task_and_parameters(*raw)
     if isinstance(raw, list | tuple) and not is_pair:
         return [_name_objects(setting, item, objects) for item in raw]
     if isinstance(raw, str | int | float | dict) or (

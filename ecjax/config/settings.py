@@ -134,6 +134,11 @@ class Task:
     backend: Literal["mjx", "generalized", "positional", "spring"] = setting(
         "Brax's physics back end.", library=("brax",)
     )
+    channels: Literal["first", "last"] = setting(
+        "The channels' axis in a picture. Needed only where the shape does not show it.",
+        add_on=True,
+        family=("image", "vector"),
+    )
     sticky_actions: Share = setting(
         "Chance that the emulator repeats the last action at a frame.", 0.0, family=("atari",)
     )

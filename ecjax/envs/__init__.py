@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from ecjax import plugins
-from ecjax.envs.base import Env, HostEnv, JaxEnv, Pool, Spec, TimeStep
-from ecjax.errors import InputError, suggest
+from ecjax.envs.base import Env, HostEnv, JaxEnv, Pool, TimeStep
+from ecjax.envs.spaces import Spec
+from ecjax.errors import InputError, suggest, trying
 
 __all__ = ["Env", "HostEnv", "JaxEnv", "Pool", "Spec", "TimeStep", "available", "make"]
 
@@ -25,7 +26,9 @@ def make(env_id: str, objects: Mapping[str, Any] | None = None, **options: Any) 
     if library == "grid":
         return _adapter(library).make(name, objects.get(env_id), **options)
     if plugins.is_reference(env_id):
-        return _from_object(env_id, plugins.find(env_id, objects), options.get("time_limit"))
+        with trying(env_id):
+            source = plugins.find(env_id, objects)
+            return _from_object(env_id, source, options.get("time_limit"), options.get("channels"))
     if library not in EXTRAS or (library in LISTED and name not in _adapter(library).names()):
         known = _installed_ids([library] if library in LISTED else LISTED)
         fix = suggest(env_id, known, "`ecjax envs` lists them")
@@ -65,17 +68,21 @@ def _shared_jax_env(library: str, name: str, **options: Any) -> Env:
     return _tasks.setdefault((library, name, env.spec, *env.details.items()), env)
 
 
-def _from_object(name: str, source: Any, time_limit: int | None) -> Env:
+def _from_object(name: str, source: Any, *options: Any) -> Env:
     from ecjax.envs.brax_env import BraxEnv
     from ecjax.envs.gymnax_env import GymnaxEnv
 
     made = source() if callable(source) else source
     env, params = made if isinstance(made, tuple) else (made, None)
     if hasattr(env, "default_params"):
-        return GymnaxEnv(name, env, env.default_params if params is None else params, time_limit)
-    if hasattr(env, "action_size"):
-        return BraxEnv(name, env, time_limit)
-    raise InputError(
-        f"{name} is neither a gymnax nor a Brax environment; if it is a Gymnasium one, "
-        "register it and use gymnasium/<id>"
-    )
+        params = env.default_params if params is None else params
+        task: Env = GymnaxEnv(name, env, params, *options)
+    elif hasattr(env, "action_size"):
+        task = BraxEnv(name, env, *options)
+    else:
+        raise InputError(
+            f"{name} is neither a gymnax nor a Brax environment; if it is a Gymnasium one, "
+            "register it and use gymnasium/<id>"
+        )
+    task.users_code = [source if callable(source) else None, env, params]
+    return task

@@ -2,54 +2,18 @@
 
 import abc
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ecjax.envs.spaces import Spec
 from ecjax.errors import InputError
 
-
-@dataclass(frozen=True)
-class Spec:
-    """What an agent has to know about a task."""
-
-    family: str
-    """Picks the defaults: vector, image, body, atari or grid."""
-    time_limit: int
-    obs_shape: tuple[int, ...]
-    obs_dtype: str
-    num_states: int | None
-    """Set if observations are state numbers."""
-    num_actions: int | None
-    """Set if actions are discrete. Otherwise the three fields below describe them."""
-    action_shape: tuple[int, ...] = ()
-    action_low: tuple[float, ...] = ()
-    action_high: tuple[float, ...] = ()
-
-    @property
-    def image_side(self) -> int | None:
-        """The shorter side, if observations are images."""
-        if self.family == "atari":
-            return min(self.obs_shape[1:])
-        return min(self.obs_shape[:2]) if self.family == "image" else None
-
-    def env_action(self, action: Array) -> Array:
-        """Map the agent's actions, flat and in [−1, 1] if continuous, to the task's."""
-        if self.num_actions is not None:
-            return action
-        low, high = (
-            jnp.broadcast_to(jnp.array(bound, jnp.float32), action.shape)
-            for bound in (self.action_low, self.action_high)
-        )
-        # A diverged run must not hand NaN to a simulator that its neighbours share.
-        share = (jnp.nan_to_num(action) + 1) / 2
-        scaled = jnp.clip(low * (1 - share) + high * share, low, high)
-        return scaled.reshape(*action.shape[:-1], *self.action_shape)
+TRIAL_STEPS = 100
 
 
 class TimeStep(NamedTuple):
@@ -75,13 +39,23 @@ class Env(abc.ABC):
     spec: Spec
     details: dict[str, Any]
     """The library, its version and the protocol, to be saved with the results."""
-    is_users_code = False
-    """Whether the task may be edited while keeping its name."""
+    users_code: Sequence[Any] = ()
+    """The objects that define the task, if it may be edited while keeping its name."""
     can_render = False
     alpha_map: np.ndarray | None = None
     """A noise level per state, if the task comes with one."""
     exact_gap: Callable[[np.ndarray], np.ndarray] | None = None
     """If the model is known: maps policies `[..., S, A]` to the mean over states of v* − v^π."""
+    numbers: Mapping[str, float] = {}
+    """What `generic` needs, as traced numbers, to be this task."""
+
+    @property
+    def generic(self) -> "Env":
+        """What programs are compiled for. Tasks that differ only in their `numbers` share it."""
+        return self
+
+    def try_out(self) -> None:  # noqa: B027 (a library's own tasks need no trial)
+        """Play a little, and refuse a task that would fail or be misread."""
 
 
 class JaxEnv(Env):
@@ -107,6 +81,25 @@ class JaxEnv(Env):
         self, state: Any, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[Any, TimeStep]:
         """Step them all. Without `restart`, what follows the end of an episode is undefined."""
+
+    def with_numbers(self, outcome: TimeStep, numbers: Mapping[str, Array]) -> TimeStep:
+        """Complete a generic task's step `[runs, envs]` by each run's numbers."""
+        return outcome
+
+    def play_randomly(self, steps: int) -> tuple[Array, TimeStep]:
+        """The first observation and some steps of one environment, for a trial."""
+        key, spec = jax.random.key(0), self.spec
+
+        def step(state: Any, key: Array) -> tuple[Any, TimeStep]:
+            if spec.num_actions is None:
+                action = jax.random.uniform(key, (1, len(spec.action_low)), jnp.float32, -1)
+            else:
+                action = jax.random.randint(key, (1,), 0, spec.num_actions, jnp.int32)
+            state, outcome = self.step(state, spec.env_action(action), jax.random.split(key, 1))
+            return self.essentials(state), outcome
+
+        state, obs = self.reset(key[None])
+        return obs, jax.lax.scan(step, self.essentials(state), jax.random.split(key, steps))[1]
 
     def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
         """If `can_render`: RGB bytes for each state and observation of one environment."""
@@ -151,40 +144,3 @@ def rendering() -> Iterator[None]:
             f"the task cannot render here: {error}; install what it needs (without a display, "
             "Brax needs EGL and MUJOCO_GL=egl), or leave --video out"
         ) from error
-
-
-def make_spec(name: str, obs: Any, actions: Any, time_limit: int, family: str = "") -> Spec:
-    """Describe a task by its gymnax or Gymnasium spaces."""
-    shape, dtype, num_states = _observed(name, obs)
-    is_image = len(shape) == 3 and min(shape[:2]) >= 3
-    family = family or ("image" if is_image else "vector")
-    return Spec(family, int(time_limit), shape, dtype, num_states, *_acted(name, actions))
-
-
-def _observed(name: str, space: Any) -> tuple[tuple[int, ...], str, int | None]:
-    if _is_discrete(space):
-        return (), "int32", int(space.n)
-    _require_box(name, space, "observations")
-    dtype = np.dtype(space.dtype)
-    return tuple(space.shape), dtype.name if dtype.itemsize == 1 else "float32", None
-
-
-def _acted(name: str, space: Any) -> tuple[Any, ...]:
-    if _is_discrete(space):
-        return (int(space.n),)
-    _require_box(name, space, "actions")
-    shape = tuple(space.shape)
-    low, high = (np.broadcast_to(b, shape).ravel().tolist() for b in (space.low, space.high))
-    if not all(map(math.isfinite, low + high)):
-        raise InputError(f"{name} has unbounded actions; wrap it to give them finite bounds")
-    return None, shape, tuple(low), tuple(high)
-
-
-def _require_box(name: str, space: Any, role: str) -> None:
-    if not hasattr(space, "low"):
-        kind = type(space).__name__
-        raise InputError(f"{name} has {kind} {role}; wrap it to give a Box or a Discrete")
-
-
-def _is_discrete(space: Any) -> bool:
-    return hasattr(space, "n") and not getattr(space, "shape", ())

@@ -17,8 +17,9 @@ from jax import Array
 from jax.interpreters import partial_eval
 
 from ecjax.envs import mjx_search
-from ecjax.envs.base import JaxEnv, TimeStep, make_spec, rendering
-from ecjax.errors import InputError
+from ecjax.envs.base import JaxEnv, TimeStep, rendering
+from ecjax.envs.spaces import make_spec
+from ecjax.errors import InputError, trying
 
 TIME_LIMIT = 1000
 # A simulation that is blowing up passes through huge values on its way to NaN.
@@ -91,7 +92,9 @@ class Starts(NamedTuple):
 
 
 class BraxEnv(JaxEnv):
-    def __init__(self, name: str, env: Any, time_limit: int | None) -> None:
+    def __init__(
+        self, name: str, env: Any, time_limit: int | None, channels: str | None = None
+    ) -> None:
         layer = env
         while layer is not None:
             if type(layer).__name__ in ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper"):
@@ -100,7 +103,7 @@ class BraxEnv(JaxEnv):
                     "and time-outs; pass the bare environment, as get_environment gives it"
                 )
             layer = getattr(layer, "env", None)
-        self._env = env
+        self._name, self._env = name, env
         # Physics takes seconds to trace, and `jit` remembers the trace.
         self._reset = jax.jit(lambda key_data: env.reset(_key(key_data)))
         self._step = jax.jit(self._step_one)
@@ -111,20 +114,25 @@ class BraxEnv(JaxEnv):
         self.spec = make_spec(
             name,
             SimpleNamespace(low=None, shape=obs.shape, dtype=obs.dtype),
-            SimpleNamespace(low=-1.0, high=1.0, shape=(env.action_size,)),
+            SimpleNamespace(low=-1.0, high=1.0, shape=(env.action_size,), dtype="float32"),
             time_limit or TIME_LIMIT,
             family="body" if obs.ndim == 1 else "",
+            channels=channels,
         )
         self.details = {"library": "brax-style"}
         self.can_render = hasattr(env, "render")
-        self.is_users_code = not type(env).__module__.startswith("brax.")
+
+    def try_out(self) -> None:
+        if self.users_code:
+            with trying(self._name):
+                jax.eval_shape(lambda: self.play_randomly(1))
 
     def reset(self, keys: Array) -> tuple[BraxState, Array]:
         key_data = jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys)
         sim, never = jax.vmap(self._reset)(key_data), jnp.zeros(len(keys), bool)
         spare = self._only_needed(sim)
         state = BraxState(sim, never.astype(jnp.int32), spare, never, _next_key(key_data))
-        return state, sim.obs.astype(self.spec.obs_dtype)
+        return state, self.spec.agent_obs(sim.obs)
 
     def essentials(self, state: BraxState) -> BraxState:
         return state._replace(sim=self._only_needed(state.sim))
@@ -137,14 +145,14 @@ class BraxEnv(JaxEnv):
         self, state: BraxState, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[BraxState, TimeStep]:
         sim, valid = jax.vmap(self._step)(jax.vmap(self._padded)(state.sim), actions)
-        terminated = valid & (sim.done != 0)
+        terminated = valid & (sim.done.reshape(len(valid)) != 0)
         ended = terminated | ~valid | (state.time + 1 >= self.spec.time_limit)
-        reward = jnp.where(valid, sim.reward, 0).astype(jnp.float32)
+        reward = jnp.where(valid, sim.reward.reshape(len(valid)), 0).astype(jnp.float32)
 
         state = state._replace(sim=sim, time=state.time + 1)
         if restart:
             state = self._restart(state, ended, ahead)
-        obs, final_obs = (s.obs.astype(self.spec.obs_dtype) for s in (state.sim, sim))
+        obs, final_obs = (self.spec.agent_obs(s.obs) for s in (state.sim, sim))
         return state, TimeStep(obs, final_obs, reward, terminated, ended, reward, valid)
 
     def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:

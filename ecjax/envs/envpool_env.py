@@ -10,7 +10,8 @@ import envpool
 import numpy as np
 from envpool.registration import registry
 
-from ecjax.envs.base import HostEnv, Pool, TimeStep, make_spec, rendering
+from ecjax.envs.base import HostEnv, Pool, TimeStep, rendering
+from ecjax.envs.spaces import Spec, make_spec
 from ecjax.errors import InputError
 
 FAMILIES = {
@@ -27,10 +28,23 @@ ATARI_PROTOCOL = {
     "img_width": 84,
     "gray_scale": True,
     "use_fire_reset": True,
-    "episodic_life": True,
+    # envpool's own would play up to 30 no-ops after each lost life, and drop their points.
+    "episodic_life": False,
     "reward_clip": True,
     "full_action_space": False,
 }
+FIRE = 1
+# The games with several lives whose second action is not FIRE, by ale-py 0.12's action sets.
+WITHOUT_FIRE = (
+    "asterix",
+    "crazy_climber",
+    "frogger",
+    "kung_fu_master",
+    "lost_luggage",
+    "ms_pacman",
+    "pacman",
+    "tutankham",
+)
 
 
 def names() -> list[str]:
@@ -57,19 +71,25 @@ class EnvpoolEnv(HostEnv):
         # Gymnasium warns that the bounds lose precision.
         with warnings.catch_warnings(action="ignore"):
             self.spaces = task.gymnasium_observation_space, task.gymnasium_action_space
-        self.spec = make_spec(name, *self.spaces, task.config.max_episode_steps, family)
+        self.spec = make_spec(name, *self.spaces, task.config.max_episode_steps, family, "first")
         self.details = {"library": "envpool", "version": envpool.__version__, **self._options}
+        if family == "atari":
+            self._fires = task.config.task not in WITHOUT_FIRE
+            self.details |= {"episodic_life": True, "scoring": "every point after a lost life"}
 
     def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
         if render and self.spec.family == "body":
             _check_opengl(self._name)
         options = self._options | ({"render_mode": "rgb_array"} if render else {})
+        is_atari = self.spec.family == "atari"
+        # The emulator takes −1 for no seed at all. No other simulator has the lowest number.
+        seeds = [-(2**31) if is_atari and seed == -1 else seed for seed in seeds]
         pool = envpool.make_gymnasium(
             self._name, num_envs=len(seeds), seed=seeds, num_threads=threads, **options
         )
         with warnings.catch_warnings(action="ignore"):
             pool.observation_space  # noqa: B018 (the first use warns, as above)
-        return EnvpoolPool(pool, self.spec.obs_dtype, self.spec.family == "atari")
+        return AtariPool(pool, self.spec, self._fires) if is_atari else EnvpoolPool(pool, self.spec)
 
 
 def _check_opengl(name: str) -> None:
@@ -88,34 +108,27 @@ def _check_opengl(name: str) -> None:
 
 
 class EnvpoolPool(Pool):
-    def __init__(self, pool: Any, obs_dtype: str, is_atari: bool) -> None:
-        self._pool, self._obs_dtype, self._is_atari = pool, obs_dtype, is_atari
+    def __init__(self, pool: Any, spec: Spec) -> None:
+        self._pool, self._spec = pool, spec
 
     def reset(self) -> np.ndarray:
-        return self._pool.reset()[0].astype(self._obs_dtype)
+        return self._spec.agent_obs(self._pool.reset()[0])
 
     def send(self, actions: np.ndarray, only: np.ndarray | None = None) -> None:
         self._sent = actions
         self._pool.send(actions, only)
 
     def receive(self) -> TimeStep:
-        final_obs, reward, terminated, truncated, info = self._pool.recv()
-        obs = final_obs = final_obs.astype(self._obs_dtype, copy=False)
-        done = ended = terminated | truncated
-        score = reward
-        if self._is_atari:
-            # Here `terminated` may be just a lost life, and a time-out is not a game over.
-            ended, score = truncated | (info["terminated"] != 0), info["reward"]
-        if done.any():
-            # envpool would spend the next call on the reset and drop its action. `reset(ids)`
-            # is no way out: after a lost life it restarts the whole game.
+        seen, reward, terminated, truncated, info = self._pool.recv()
+        obs = final_obs = self._spec.agent_obs(seen)
+        ended = terminated | truncated
+        if ended.any():
+            # envpool would spend the next call on the reset, and drop its action.
             obs = final_obs.copy()
-            obs[done], *_, after = self._pool.step(self._sent[done], info["env_id"][done])
-            if self._is_atari:
-                # The game can also end during the no-ops that follow a lost life.
-                restarted = np.all(obs[done] == obs[done][:, :1], axis=(1, 2, 3))
-                ended[done] |= restarted & (after["lives"] > info["lives"][done])
-        return TimeStep(obs, final_obs, reward, terminated, ended, score)
+            obs[ended] = self._spec.agent_obs(
+                self._pool.step(self._sent[ended], info["env_id"][ended])[0]
+            )
+        return TimeStep(obs, final_obs, reward, terminated, ended, reward)
 
     def picture(self) -> np.ndarray:
         with rendering():
@@ -123,3 +136,38 @@ class EnvpoolPool(Pool):
 
     def close(self) -> None:
         self._pool.close()
+
+
+class AtariPool(EnvpoolPool):
+    """A lost life ends the bootstrap but not the game, which goes on with one step of FIRE."""
+
+    def __init__(self, pool: Any, spec: Spec, fires: bool) -> None:
+        super().__init__(pool, spec)
+        self._fires = fires
+
+    def reset(self) -> np.ndarray:
+        obs, info = self._pool.reset()
+        self._lives = info["lives"].copy()
+        return obs
+
+    def receive(self) -> TimeStep:
+        final_obs, reward, terminated, truncated, info = self._pool.recv()
+        ids, lives, score = info["env_id"], info["lives"].copy(), info["reward"].copy()
+        obs, ended = final_obs, terminated | truncated
+        lost = (lives < self._lives[ids]) & (lives > 0)
+
+        def step(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            obs[rows], _, over, cut, after = self._pool.step(np.full(rows.sum(), FIRE), ids[rows])
+            lives[rows] = after["lives"]
+            return after["reward"], over | cut
+
+        if lost.any() or ended.any():
+            obs, going_on = final_obs.copy(), lost & ~ended
+            if self._fires and going_on.any():
+                points, ended[going_on] = step(going_on)
+                score[going_on] += points
+            if ended.any():
+                # This call starts a new game, and its action is dropped.
+                step(ended)
+        self._lives[ids] = lives
+        return TimeStep(obs, final_obs, reward, terminated | lost, ended, score)

@@ -1,7 +1,7 @@
 """Grid worlds, whose exact model also scores the policies that are learned on them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,11 @@ from jax import Array
 
 from ecjax import mdp
 from ecjax.config.settings import SETTINGS
-from ecjax.envs.base import JaxEnv, Spec, TimeStep
+from ecjax.envs.base import Env, JaxEnv, TimeStep
+from ecjax.envs.spaces import Spec
 from ecjax.mdp import gridmap
 from ecjax.mdp.gridmap import GridMap
+from ecjax.platforms import host_device
 
 
 def names() -> list[str]:
@@ -34,15 +36,40 @@ def make(
 class GridEnv(JaxEnv):
     can_render = True
 
-    def __init__(self, grid: GridMap, gamma: float, time_limit: int) -> None:
-        self._grid, self._model, self._start = grid, grid.mdp(gamma), grid.start
-        reached, rewards, ends = grid.moves(gamma)
+    def __init__(self, grid: GridMap, gamma: float | None, time_limit: int) -> None:
+        """Without `gamma`, the reward that depends on it is NaN until `with_numbers` sets it."""
+        self._grid, self._start = grid, grid.start
+        reached, rewards, ends = grid.moves(np.nan if gamma is None else gamma)
+        if gamma is not None:
+            self._model, self._host = grid.mdp(gamma), host_device()
+            resting = rewards[np.isnan(grid.moves(np.nan)[1])]
+            self.numbers = {"rest_reward": resting[0]} if resting.size else {}
         # One table, so that a step is one lookup. Float32 holds the cell numbers exactly.
         self._moves = np.stack([reached, rewards, ends], axis=-1).reshape(-1, 3).astype(np.float32)
-        self.spec = Spec("grid", time_limit, (), "int32", len(reached), len(gridmap.MOVES))
+        self.spec = Spec(
+            "grid",
+            time_limit,
+            (),
+            "int32",
+            len(reached),
+            len(gridmap.MOVES),
+            task_obs_dtype="int32",
+        )
         self.details = {"library": "ecjax grid", "map": grid.text}
         self.alpha_map = grid.alpha
         self.exact_gap = self._exact_gap
+
+    @property
+    def generic(self) -> Env:
+        return _shared_env(self._grid, None, self.spec.time_limit)
+
+    def with_numbers(self, outcome: TimeStep, numbers: Mapping[str, Array]) -> TimeStep:
+        if "rest_reward" not in numbers:
+            return outcome
+        reward = jnp.where(
+            jnp.isnan(outcome.reward), numbers["rest_reward"][:, None], outcome.reward
+        )
+        return outcome._replace(reward=reward, score=reward)
 
     def reset(self, keys: Array) -> tuple[Any, Array]:
         start = jnp.full(len(keys), self._start, jnp.int32)
@@ -74,7 +101,7 @@ class GridEnv(JaxEnv):
 
     def _exact_gap(self, policies: np.ndarray) -> np.ndarray:
         # On the CPU, since a TPU has no float64.
-        with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with jax.enable_x64(), jax.default_device(self._host):
             flat = policies.reshape(-1, *policies.shape[-2:]).astype(np.float64)
             # Float32 rounding would otherwise leak probability at every step.
             flat /= flat.sum(axis=-1, keepdims=True)

@@ -91,7 +91,7 @@ class GridMap:
         blocked = cells[aim[..., 0], aim[..., 1]] == "#"
         row, column = np.moveaxis(np.where(blocked[..., None], here, aim), -1, 0)
         falls, wins, rests = (cells[row, column] == symbol for symbol in "CGg")
-        walking = options["step_reward"] + rests * 0.01 * (1 - gamma)
+        walking = options["step_reward"] + np.where(rests, 0.01 * (1 - gamma), 0)
         rewards = np.select(
             [falls, wins], [options["cliff_reward"], options["goal_reward"]], walking
         )

@@ -81,6 +81,7 @@ class Block:
         self._numbers = jax.device_put(numbers, placement.device)
         self._device_seeds = jax.device_put(np.array(self._seeds, np.int32), placement.device)
         self._testing = group.recipe.shapes.test_episodes > 0
+        self._envs = [plan.variant(run).env for run in padded]
         self._is_accelerated = hardware.is_accelerator(placement.device)
         self._is_staged = group.is_staged(part.host_replay)
         self._cycles_per_turn = 1
@@ -239,7 +240,11 @@ class Block:
                 totals.mean_q / totals.updates,
             )
         if policies is not None:
-            row["gap_greedy"], row["gap_mixture"] = self.group.env.exact_gap(np.stack(policies))
+            for env in dict.fromkeys(self._envs):
+                assert env.exact_gap is not None
+                own = np.array([each is env for each in self._envs])
+                gaps = env.exact_gap(np.stack(policies)[:, own])
+                row["gap_greedy"][own], row["gap_mixture"][own] = gaps
         failed = totals.broken | ~is_finite
         if returns is not None:
             row["test_return"] = returns

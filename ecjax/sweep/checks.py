@@ -52,6 +52,10 @@ def _check_noise(settings: dict[str, Any], env: Env) -> None:
 
 def _check_network(settings: dict[str, Any], env: Env) -> None:
     side = env.spec.image_side
+    if settings.get("channels") == "first" and not env.spec.channels_first:
+        raise InputError(
+            f"{settings['env']} shows no pictures with channels first; leave channels out"
+        )
     for _, size, stride in settings.get("conv", ()):
         if side is None or size > side:
             problem = "are not images" if side is None else "are too small for these convolutions"

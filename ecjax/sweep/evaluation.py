@@ -38,7 +38,8 @@ def test_actions(
 
     def one_run(link: Array, learner: Learner, numbers: Traced, obs: Array) -> Any:
         link, keys = seeding.advance(link, 2 + len(obs))
-        chosen = recipe.build(numbers, learner.moments).policy(learner.agent, obs, keys[0])
+        # With no key to break ties, just as the saved policy acts.
+        chosen = recipe.build(numbers, learner.moments).policy(learner.agent, obs)
         noise = numbers["test_noise"]
         if spec.num_actions is None:
             action = exploration.perturb_gaussian(keys[1], chosen, noise, **BOUNDS)
@@ -62,7 +63,7 @@ def play_on_device(stages: PureStages, links: Array, learner: Learner, numbers: 
     def step(_: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         playing, time, returns, links, world = carry
         links, actions, keys = test_actions(stages, links, learner, numbers, world.obs)
-        world, outcome = loop.step_envs(env, world, actions, keys, restart=False)
+        world, outcome = loop.step_envs(env, world, actions, keys, numbers, restart=False)
         returns += jnp.where(playing, outcome.score, 0)
         return playing & ~outcome.ended & (time + 1 < limit), time + 1, returns, links, world
 

@@ -88,7 +88,7 @@ def default_folder(plan: Plan) -> str:
     tag = hashlib.sha256(identity).hexdigest()[:8]
     roles = TAKES_OBJECTS + TAKES_FUNCTIONS
     names = (variant.settings.get(role) for variant in plan.variants for role in roles)
-    if any(map(plugins.is_reference, names)) or any(v.env.is_users_code for v in plan.variants):
+    if any(map(plugins.is_reference, names)) or any(v.env.users_code for v in plan.variants):
         # The user's code can change under the same name.
         tag = datetime.datetime.now().strftime("%Y%m%d-%H%M%S-%f")
     return f"runs/{re.sub(r'[^A-Za-z0-9.-]+', '_', first)}-{tag}"
@@ -99,7 +99,7 @@ def _as_first_planned(plan: Plan, config: Config, out: str | None) -> Plan:
     if not any(is_brax_body(variant.env) for variant in plan.variants):
         return plan
     with contextlib.suppress(InputError):
-        former = make_plan(config, brax_defaults=False)
+        former = make_plan(config, as_format_1=True)
         found = Folder(out or default_folder(former)).read_manifest()
         began_with = found.sittings[0]["versions"]["ecjax"]
         if began_with in ("0.1.0", "0.2.0") and found.config == former.config.as_table():

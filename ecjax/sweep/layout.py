@@ -119,14 +119,18 @@ def in_slices(runs: list[int], size: int) -> list[list[int]]:
 
 
 def find_groups(plan: Plan) -> dict[int, Group]:
-    """The group of each run."""
+    """The group of each run, once its task and the user's networks have passed a short trial."""
+    for env in dict.fromkeys(variant.env for variant in plan.variants):
+        env.try_out()
     book = RecipeBook(plan.config.objects)
     known: dict[Group, Group] = {}
 
     def group_of(variant: Variant) -> Group:
         settings, env = variant.settings, variant.env
-        numbers = signature(traced_numbers(settings, env.spec, env.alpha_map))
-        group = Group(book.recipe(settings, env.spec), env, numbers, section_of(Schedule, settings))
+        numbers = signature(traced_numbers(settings, env.spec, env))
+        group = Group(
+            book.recipe(settings, env.spec), env.generic, numbers, section_of(Schedule, settings)
+        )
         if group not in known:
             group.recipe.check_user_code()
         return known.setdefault(group, group)

@@ -245,7 +245,7 @@ class PureStages:
         def step(carry: tuple[Actor, World], _: None) -> tuple[tuple[Actor, World], Rollout]:
             actor, before = carry
             actor, decision, env_action, keys = self.act(actor, learner, numbers, before.obs)
-            after, outcome = step_envs(env, before, env_action, keys, restart=True, ahead=ahead)
+            after, outcome = step_envs(env, before, env_action, keys, numbers, True, ahead)
             return (actor, after), record(before.obs, decision, outcome)
 
         (actor, world), steps = jax.lax.scan(step, (actor, world), length=length)
@@ -352,7 +352,13 @@ def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
 
 
 def step_envs(
-    env: JaxEnv, world: World, actions: Array, keys: Array, restart: bool, ahead: Any = None
+    env: JaxEnv,
+    world: World,
+    actions: Array,
+    keys: Array,
+    numbers: Traced,
+    restart: bool,
+    ahead: Any = None,
 ) -> tuple[World, TimeStep]:
     """Step `[runs, envs]` environments as one flat batch."""
     flat_actions = actions.reshape(keys.size, *actions.shape[2:])
@@ -360,7 +366,7 @@ def step_envs(
     with jax.default_matmul_precision("highest"):
         state, outcome = env.step(world.env, flat_actions, keys.ravel(), restart, ahead)
     outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
-    return World(env.essentials(state), outcome.obs), outcome
+    return World(env.essentials(state), outcome.obs), env.with_numbers(outcome, numbers)
 
 
 def strongly_typed(tree: Any) -> Any:

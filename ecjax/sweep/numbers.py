@@ -9,7 +9,7 @@ import numpy as np
 from ecjax import plugins
 from ecjax.agents import CRITERIA, Criterion
 from ecjax.config.settings import Numbers, section_of
-from ecjax.envs import Spec
+from ecjax.envs import Env, Spec
 from ecjax.sweep.plan import Variant
 
 Traced = dict[str, Any]
@@ -34,15 +34,17 @@ OFF_AT_ZERO = ("max_grad_norm", "step_decay", "smoothing")
 COSTLY_FLAGS = {"ddpg": "values_noise", "td3": "values_noise", "tabular": "labels_chosen"}
 
 
-def traced_numbers(settings: dict[str, Any], spec: Spec, alpha_map: np.ndarray | None) -> Traced:
+def traced_numbers(settings: dict[str, Any], spec: Spec, env: Env | None) -> Traced:
+    """`env` may be left out where only the policy is wanted."""
     given: Numbers = section_of(Numbers, settings)
     floats = {name: getattr(given, name) for name in PLAIN}
     floats |= {name: value for name in OFF_AT_ZERO if (value := getattr(given, name))}
+    floats |= env.numbers if env else {}
     is_discrete = spec.num_actions is not None
     floats["test_noise"] = given.test_alpha if is_discrete else given.test_sigma
     level = given.alpha if is_discrete else given.sigma
     if level == "map":
-        floats["noise"] = alpha_map
+        floats["noise"] = env and env.alpha_map
     elif not plugins.is_reference(level):
         floats["noise"] = level if is_discrete else np.broadcast_to(level, len(spec.action_low))
     if isinstance(given.base_policy, tuple):
@@ -62,7 +64,7 @@ def traced_numbers(settings: dict[str, Any], spec: Spec, alpha_map: np.ndarray |
 
 def stacked_numbers(variants: Sequence[Variant]) -> Traced:
     """The numbers of a block, which has one variant per run."""
-    each = [traced_numbers(v.settings, v.env.spec, v.env.alpha_map) for v in variants]
+    each = [traced_numbers(v.settings, v.env.spec, v.env) for v in variants]
     return jax.tree.map(lambda *values: np.stack(values), *each)
 
 

@@ -14,7 +14,7 @@ from ecjax.errors import InputError
 from ecjax.sweep import checks
 
 MAX_VARIANTS = 20_000
-ENV_OPTIONS = ("time_limit", "backend", "sticky_actions", "gamma")
+ENV_OPTIONS = ("time_limit", "backend", "channels", "sticky_actions", "gamma")
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Plan:
         return self.seeds.seed_start + run % self.seeds.seeds
 
 
-def make_plan(config: Config, brax_defaults: bool = True) -> Plan:
+def make_plan(config: Config, as_format_1: bool = False) -> Plan:
     """Expand and check a configuration. Nothing is compiled or written.
 
-    Without `brax_defaults`, Brax tasks take the defaults of other bodies.
+    `as_format_1` gives the defaults of the folders that do not record their command.
     """
     if "env" not in config.axes:
         raise InputError("no environment was given; add --env, such as --env gymnax/CartPole-v1")
@@ -76,7 +76,7 @@ def make_plan(config: Config, brax_defaults: bool = True) -> Plan:
 
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     made: dict[Any, envs.Env] = {}
-    resolved = [_resolve(point, config, made, brax_defaults) for point in points]
+    resolved = [_resolve(point, config, made, as_format_1) for point in points]
     for case in (Case({}, axes), *config.cases):
         reached = [v for p, v in zip(points, resolved, strict=True) if case.matches(p)]
         for name in case.values:
@@ -105,7 +105,7 @@ def is_brax_body(env: envs.Env) -> bool:
 
 
 def _resolve(
-    point: dict[str, Any], config: Config, made: dict[Any, envs.Env], brax_defaults: bool
+    point: dict[str, Any], config: Config, made: dict[Any, envs.Env], as_format_1: bool
 ) -> Variant:
     given = dict(point)
     for case in config.cases:
@@ -117,6 +117,8 @@ def _resolve(
     options = {name: given[name] for name in ENV_OPTIONS if name in given}
     if library != "grid":
         options.pop("gamma", None)
+    if as_format_1:
+        options.setdefault("channels", "last")
     key = (env_id, *options.items())
     if key not in made:
         made[key] = envs.make(env_id, config.objects, **options)
@@ -124,7 +126,11 @@ def _resolve(
 
     given.setdefault("agent", "ddpg" if spec.num_actions is None else "ddqn")
     given.setdefault("backend", env.details.get("backend"))
-    is_brax = brax_defaults and is_brax_body(env)
+    if spec.family == "image" and spec.channels_first:
+        given.setdefault("channels", "first")
+    if spec.num_states:
+        given.setdefault("normalize_obs", False)
+    is_brax = not as_format_1 and is_brax_body(env)
     values = defaults.fill(given, spec.family, spec.image_side, spec.time_limit, is_brax)
     context = values | {"family": spec.family, "library": library}
     settings = {

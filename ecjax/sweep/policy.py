@@ -34,7 +34,7 @@ class Policy:
 
     def __call__(self, obs: ArrayLike) -> Array:
         spec = self.recipe.spec
-        obs = jnp.asarray(obs).astype(spec.obs_dtype)
+        obs = spec.agent_obs(jnp.asarray(obs))
         batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
         if obs.shape != (*batch, *spec.obs_shape):
             raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")

@@ -177,9 +177,8 @@ class Recipe:
         if self.spec.num_states is not None:
             return jax.nn.one_hot(obs, self.spec.num_states, dtype=jnp.float32)
         if moments is not None:
-            return normalizer.normalize(moments, obs.astype(jnp.float32))
-        if self.spec.family == "atari":
-            obs = jnp.moveaxis(obs, 1, -1)
+            return self.spec.channels_last(normalizer.normalize(moments, obs.astype(jnp.float32)))
+        obs = self.spec.channels_last(obs)
         is_pixels = self.spec.obs_dtype == "uint8" and self.spec.image_side
         return obs.astype(jnp.float32) / 255 if is_pixels else obs.astype(jnp.float32)
 
@@ -191,10 +190,7 @@ class RecipeBook:
         self._load = functools.cache(functools.partial(user_code.load, objects))
 
     def recipe(self, settings: dict[str, Any], spec: Spec) -> Recipe:
-        outputs = spec.num_actions or len(spec.action_low)
-        pieces = (
-            self._load(role, settings.get(role), outputs) for role in user_code.UserCode._fields
-        )
+        pieces = (self._load(role, settings.get(role), spec) for role in user_code.UserCode._fields)
         return Recipe(
             settings["agent"], section_of(Shapes, settings), spec, user_code.UserCode(*pieces)
         )

@@ -1,9 +1,11 @@
 """The networks and noise functions that a user brings to a run, loaded and checked."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,8 +13,9 @@ from jax import Array
 from ecjax import plugins
 from ecjax.config.parse import TAKES_FUNCTIONS
 from ecjax.envs import Spec
-from ecjax.errors import InputError
+from ecjax.errors import InputError, trying
 
+STEP_NAMES = ("count", "step", "steps", "global_step", "timestep")
 NOISE_RULES = {
     "alpha": "numbers from 0 to 1",
     "sigma": "finite numbers, 0 or more",
@@ -32,9 +35,10 @@ class Piece:
 class NoiseFunction(Piece):
     columns: int | None
     """For σ: one value per state is spread over this many dimensions."""
+    spec: Spec
 
     def __call__(self, obs: Array) -> Array:
-        value = jnp.asarray(self.found(obs), jnp.float32)
+        value = jnp.asarray(self.found(self.spec.task_obs(obs)), jnp.float32)
         is_short = self.columns and value.ndim == 1
         return jnp.repeat(value[:, None], self.columns or 1, axis=1) if is_short else value
 
@@ -85,11 +89,12 @@ class UserCode(NamedTuple):
         for role, piece in self._asdict().items():
             if piece is None:
                 continue
-            if role in TAKES_FUNCTIONS:
-                shape = _function_shape(piece, raw)
-            else:
-                inputs = [jax.eval_shape(encode, raw), *[action] * (role == "critic_network")]
-                shape = _network_shape(piece.found, *inputs)
+            inputs = [jax.eval_shape(encode, raw), *[action] * (role == "critic_network")]
+            with trying(piece.name):
+                is_function = role in TAKES_FUNCTIONS
+                shape = (
+                    _function_shape(piece, raw) if is_function else _network_shape(piece, *inputs)
+                )
             wanted = (batch,) if role in ("alpha", "critic_network") else action.shape
             if shape != wanted and (role, shape) != ("sigma", (batch,)):
                 raise InputError(
@@ -98,20 +103,35 @@ class UserCode(NamedTuple):
                 )
 
 
-def load(objects: Mapping[str, Any], role: str, value: Any, outputs: int) -> Any:
+def load(objects: Mapping[str, Any], role: str, value: Any, spec: Spec) -> Any:
     """What a setting's value names, if it names code."""
     if value is None or (role in TAKES_FUNCTIONS and not plugins.is_reference(value)):
         return None
-    found = plugins.find(value, objects)
+    found, outputs = plugins.find(value, objects), spec.num_actions or len(spec.action_low)
     if role in TAKES_FUNCTIONS:
         if not callable(found):
             raise InputError(f"{value} is not a function; give one of a batch of observations")
-        return NoiseFunction(value, found, outputs if role == "sigma" else None)
+        if _is_schedule(found):
+            raise InputError(
+                f"{value} is a schedule over steps, but {role} may depend only on the state; "
+                "give a number, or a function of a batch of observations"
+            )
+        return NoiseFunction(value, found, outputs if role == "sigma" else None, spec)
     is_built = hasattr(found, "apply") and not isinstance(found, type)
-    module = found if is_built else found(outputs)
+    with trying(value):
+        module = found if is_built else found(outputs)
     if not hasattr(module, "apply"):
         raise InputError(f"{value} is not a network; give a flax module or a factory of one")
     return Piece(value, module)
+
+
+def _is_schedule(function: Any) -> bool:
+    """Applied to observations, a schedule may give just the shape that is wanted."""
+    try:
+        first = next(iter(inspect.signature(function).parameters), None)
+    except ValueError:
+        first = None
+    return first in STEP_NAMES or str(getattr(function, "__module__", "")).startswith("optax.")
 
 
 def _function_shape(piece: Piece, obs: Any) -> tuple[int, ...]:
@@ -123,6 +143,17 @@ def _function_shape(piece: Piece, obs: Any) -> tuple[int, ...]:
         ) from None
 
 
-def _network_shape(module: Any, *inputs: Any) -> tuple[int, ...]:
-    params = jax.eval_shape(lambda *x: module.init(jax.random.key(0), *x), *inputs)
-    return jax.eval_shape(module.apply, params, *inputs).shape
+def _network_shape(piece: Piece, *inputs: Any) -> tuple[int, ...]:
+    module = piece.found
+    try:
+        params = jax.eval_shape(lambda *x: module.init(jax.random.key(0), *x), *inputs)
+        return jax.eval_shape(module.apply, params, *inputs).shape
+    except flax.errors.InvalidRngError:
+        raise InputError(
+            f"{piece.name} draws random numbers, as dropout does; make it deterministic"
+        ) from None
+    except flax.errors.ModifyScopeVariableError:
+        raise InputError(
+            f"{piece.name} changes its own variables, as batch norm does; use layer norm, or "
+            "freeze them with use_running_average=True"
+        ) from None

@@ -36,7 +36,7 @@ def _on_host(env: HostEnv, policy: Policy, seed: int) -> Iterator[np.ndarray]:
         obs = pool.reset()
         for _ in range(MAX_STEPS):
             yield pool.picture()
-            pool.send(np.asarray(act(obs)))
+            pool.send(np.asarray(act(env.spec.task_obs(obs))))
             outcome = pool.receive()
             if outcome.ended[0]:
                 return
@@ -46,7 +46,9 @@ def _on_host(env: HostEnv, policy: Policy, seed: int) -> Iterator[np.ndarray]:
 def _in_jax(env: Env, policy: Policy, seed: int) -> Iterator[np.ndarray]:
     assert isinstance(env, JaxEnv)
     keys = jax.random.split(seeding.stream_key(seed, seeding.Stream.TESTING), (MAX_STEPS + 1, 1))
-    step = jax.jit(lambda state, obs, key: env.step(state, policy(obs), key, restart=False))
+    step = jax.jit(
+        lambda state, obs, key: env.step(state, policy(env.spec.task_obs(obs)), key, restart=False)
+    )
     with jax.default_matmul_precision("highest"):
         state, obs = jax.jit(env.reset)(keys[0])
         episode = []

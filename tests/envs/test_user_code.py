@@ -55,7 +55,7 @@ def test_gymnasium_gives_true_final_observations():
     pool.reset()
     steps = []
     for _ in range(4):
-        pool.send(np.array([0, 1]))
+        pool.send(np.array([5, 6]))
         steps.append(pool.receive())
     assert [step.final_obs.max() for step in steps] == [1, 2, 3, 1]
     assert [step.obs.max() for step in steps] == [1, 2, 0, 1]

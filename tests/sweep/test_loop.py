@@ -1,9 +1,13 @@
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ecjax import envs
+from ecjax.exploration import greedy_policy
+from ecjax.store.folder import Folder
 from ecjax.sweep import loop, program, seeding, tally
 from tests import probes
 from tests.helpers import (
@@ -273,3 +277,25 @@ def test_simulators_share_no_seed():
     ]
     assert len(set(seeds)) == len(seeds)
     assert all(-(2**31) <= value < 2**31 for value in seeds)
+
+
+def test_a_grids_discounts_share_a_program_and_keep_their_own_rewards_and_gaps():
+    Path("map.txt").write_text("Sg\nCG")
+    settings = {"env": "grid/map.txt", "agent": "tabular", "criterion": "expected", "seeds": 1}
+    settings |= {"steps": 300, "log_every": 300, "block_size": 2, "time_limit": 20}
+    with compilations() as names:
+        both = train("both", gamma=[0.5, 0.9], **settings).metrics
+    assert sum("chunk" in name for name in names) == 1
+    assert len(Folder("both").read_manifest().parts) == 1
+    for (_, row), gamma in zip(both.iterrows(), (0.5, 0.9), strict=True):
+        env = envs.make("grid/map.txt", gamma=gamma, time_limit=20)
+        table = saved("both", "learner.agent.q")["learner.agent.q"][row["run"]]
+        assert row["gap_greedy"] == pytest.approx(
+            env.exact_gap(np.asarray(greedy_policy(table))), abs=1e-7
+        )
+        state, _ = env.reset(jax.random.split(jax.random.key(0), 4))
+        wanted = env.step(state, np.arange(4), None)[1].reward
+        assert pytest.approx(0.01 * (1 - gamma)) in wanted.tolist()
+        generic = env.generic.step(state, np.arange(4), None)[1]
+        numbers = {"rest_reward": np.float32([env.numbers["rest_reward"]])}
+        np.testing.assert_array_equal(env.with_numbers(generic, numbers).reward[0], wanted)
