@@ -13,8 +13,8 @@ from ecjax.config import parse
 from ecjax.config.parse import Config
 from ecjax.errors import InputError
 from ecjax.store import metrics
-from ecjax.store.folder import Folder, write_files
-from ecjax.sweep import launch, policy, retest, saved
+from ecjax.store.folder import Folder, Manifest
+from ecjax.sweep import launch, policy, provenance, retest, saved
 from ecjax.sweep.live import Callback
 from ecjax.sweep.plan import make_plan
 from ecjax.sweep.policy import Policy
@@ -33,7 +33,7 @@ class Results:
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:
         """metrics.csv: one row per run and logging point."""
-        return metrics.read(self._files)
+        return metrics.read(self._files, self._manifest)
 
     @functools.cached_property
     def _study(self) -> study.Study:
@@ -94,7 +94,7 @@ def resume(
 ) -> Results:
     """Go on with a sweep from its checkpoints.
 
-    `settings` may hold a larger `steps`, settings of the machine such as `checkpoint_seconds`,
+    `settings` may hold another `steps`, settings of the machine such as `checkpoint_seconds`,
     and any environment, network or noise function that was first given as a Python object.
     """
     changes = parse.from_table(settings)
@@ -102,13 +102,19 @@ def resume(
     return Results(folder, changes.objects)
 
 
-def load_policy(folder: PathLike, run: int, **networks: Any) -> Policy:
+def load_policy(
+    folder: PathLike, run: int, *, accept_changed_code: bool = False, **networks: Any
+) -> Policy:
     """A run's noise-free policy, as a pure function from raw observations to the task's actions.
 
     It takes one observation or any leading batch axes. Replay is not read. A network that was
-    given as a Python object is passed again, as in `network=...`.
+    given as a Python object is passed again, as in `network=...`. One whose code has changed is
+    refused, unless `accept_changed_code`.
     """
-    return policy.load(Folder(folder), run, parse.from_table(networks).objects)
+    files = Folder(folder)
+    return policy.load(
+        files, run, _passed_again(files.read_manifest(), networks), accept_changed_code
+    )
 
 
 def evaluate(
@@ -118,6 +124,7 @@ def evaluate(
     sigma: float | Sequence[float] | None = None,
     episodes: int | None = None,
     video: int | None = None,
+    accept_changed_code: bool = False,
     **objects: Any,
 ) -> pd.DataFrame:
     """Test every saved policy at other noise levels, and write the folder's eval/.
@@ -128,6 +135,7 @@ def evaluate(
         sigma: Likewise for continuous tasks.
         episodes: Episodes per run and level. By default, as in the sweep's own tests.
         video: A run, one of whose episodes is recorded without noise.
+        accept_changed_code: Test although the task or a network has changed since training.
         **objects: Environments, networks and noise functions that were given as Python objects.
 
     Returns:
@@ -140,25 +148,38 @@ def evaluate(
     count = None if episodes is None else parse.checked("test_episodes", episodes)
     if count == 0:
         raise InputError("a test needs episodes; ask for at least 1")
-    if unknown := set(objects) - {*parse.TAKES_OBJECTS, *parse.TAKES_FUNCTIONS}:
-        raise InputError(f"evaluate takes no {', '.join(sorted(unknown))}; leave it out")
     files = Folder(folder)
-    manifest, passed = files.read_manifest(), parse.from_table(objects).objects
-    plan = make_plan(saved.config_of(manifest).overridden_by(Config(objects=passed)))
+    manifest, outputs = files.read_manifest(), files.outputs("test")
+    passed = _passed_again(manifest, objects)
+    film = [] if video is None else [f"eval/run-{video}.gif"]
+    outputs.check([*film, *noise_test.NAMES])
+    config = saved.config_of(manifest).overridden_by(Config(objects=passed))
+    plan = make_plan(config, as_format_1=manifest.first_format == 1)
     levels = retest.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
-    film = {}
+    groups, code = provenance.tried(plan)
+    provenance.refuse_changes(files, manifest, code, accept_changed_code)
+    pictures = {}
     if video is not None:
-        actor, variant = policy.load(files, video, passed), plan.variant(video)
-        film[f"run-{video}.gif"] = films.record(
+        actor, variant = policy.load(files, video, passed, accept_changed_code), plan.variant(video)
+        pictures[film[0]] = films.record(
             variant.settings["env"], variant.env, actor, plan.seed(video)
         )
-    returns = metrics.with_settings(manifest, retest.retest(files, plan, levels, count))
-    write_files(files.path / "eval", film | noise_test.files(manifest, returns))
+    returns = metrics.with_settings(manifest, retest.retest(files, plan, groups, levels, count))
+    changes = provenance.changes(manifest, launch.describe(plan, [], code=code), step=1)
+    returns.attrs["notes"] = [
+        f"Since training, {c['name']} has changed: {c['how']}." for c in changes
+    ]
+    outputs.write(pictures | noise_test.files(manifest, returns))
     return returns
+
+
+def _passed_again(manifest: Manifest, given: dict[str, Any]) -> dict[str, Any]:
+    found = parse.from_table(given)
+    provenance.refuse_unused(manifest, found.axes)
+    return found.objects
 
 
 def _leave_report(folder: Folder) -> None:
     from ecjax.analysis import report
 
-    # Tables and figures from before an extension must not outlive it.
-    report.write(study.load([folder]), folder, with_files=folder.report_files.exists())
+    report.refresh(folder)

@@ -6,16 +6,18 @@ import os
 import re
 import signal
 import sys
+import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import platformdirs
-
 import ecjax
 from ecjax.config import parse, reference
 from ecjax.config.settings import SETTINGS
-from ecjax.errors import InputError, Stopped, StorageError, suggest
+from ecjax.errors import HostError, HostLost, InputError, Stopped, StorageError, suggest
+from ecjax.messages import dispensable, say
+from ecjax.sweep import signals
 
 SWEEP_FLAGS = {
     "env": "ID",
@@ -28,22 +30,22 @@ SWEEP_FLAGS = {
     "steps": "N",
     "shard": "I/N",
 }
-# Hosts are told within this time that one of them has died.
-LOSS_SECONDS = 30
+# JAX ends every process this long after one has died. By then they have noticed, and saved.
+LOSS_SECONDS = 120
 FIRST_RUN = object()
 
 
 def main() -> NoReturn:
     # As `python -m` does, so that `package.module:factory` finds the user's code.
     sys.path.append(str(Path.cwd()))
-    status = run(sys.argv[1:])
-    sys.stdout.flush()
-    sys.stderr.flush()
-    if status > 128:
-        if "jax" in sys.modules:
-            sys.modules["jax"].distributed.shutdown()
-        # Everything is saved: do not wait for a thread that is still compiling.
-        os._exit(status)
+    with signals.hearing(_stop_at_once):
+        try:
+            status = run(sys.argv[1:])
+        except Exception:
+            say(traceback.format_exc().rstrip())
+            status = 1
+        if status:
+            _exit(status)
     sys.exit(status)
 
 
@@ -52,15 +54,50 @@ def run(argv: Sequence[str]) -> int:
     try:
         args = _parser().parse_args(argv)
         args.command(args)
-    except (InputError, StorageError) as error:
-        print("ecjax:", *str(error).split(), file=sys.stderr)
+    except (InputError, StorageError, HostError) as error:
+        say(" ".join(["ecjax:", *str(error).split()]))
+        if isinstance(error, HostLost):
+            _exit(1, together=False)
         return 2 if isinstance(error, InputError) else 1
     except Stopped as stop:
-        print("ecjax: stopped and saved; repeat the command to go on", file=sys.stderr)
+        say("ecjax: stopped and saved; repeat the command to go on")
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _stop_at_once(number: int) -> None:
+    """Outside training nothing is unsaved. An exception could be swallowed, as by an import."""
+    if _is_distributed():
+        raise Stopped(number)
+    os._exit(128 + number)
+
+
+def _is_distributed() -> bool:
+    # JAX may be half way through its import.
+    module = getattr(sys.modules.get("jax"), "distributed", None)
+    return hasattr(module, "is_initialized") and module.is_initialized()  # type: ignore[union-attr]
+
+
+def _exit(status: int, together: bool = True) -> NoReturn:
+    """All that can be saved has been, so do not wait for a thread that is still compiling."""
+    for stream in (sys.stdout, sys.stderr):
+        with dispensable(stream):
+            pass
+    if _is_distributed():
+        jax = sys.modules["jax"]
+        if together:
+            jax.distributed.shutdown()
+        elif jax.process_index() == 0:
+            # JAX ends the others at once when the first process is gone.
+            time.sleep(2)
+    os._exit(status)
+
+
+def _show(text: str) -> None:
+    with dispensable(sys.stdout, BrokenPipeError):
+        print(text)
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -76,10 +113,10 @@ def _train(args: argparse.Namespace) -> None:
             jax.config.update("jax_platforms", "cpu")
             # Programs for an absent card cannot be loaded again.
             jax.config.update("jax_enable_compilation_cache", False)
-        _hush_idle_plugins()
+        _choose_platforms()
         from ecjax.sweep import forecast
 
-        print(forecast.describe(config, size, args.devices, args.compile_for))
+        _show(forecast.describe(config, size, args.devices, args.compile_for))
         return
     _start_jax(args)
     from ecjax import api
@@ -96,14 +133,18 @@ def _resume(args: argparse.Namespace) -> None:
 
 def _report(args: argparse.Namespace) -> None:
     from ecjax.analysis import report, study, summary
+    from ecjax.store import metrics
     from ecjax.store.folder import Folder
 
     found = study.load([Folder(name) for name in args.folders])
     out = Folder(args.out or (args.folders[0] if len(args.folders) == 1 else "runs/merged"))
-    if out.path.exists() and not out.path.is_dir():
+    if out.path.is_file():
         raise InputError(f"{out.name} is a file; give a folder")
-    report.write(found, out, with_files=True)
-    print(f"{summary.render(found)}\nIn {out.name}: report.html, and figures and tables in report/")
+    report.write(found, out)
+    for source in found.sources:
+        if source.manifest.finished and Folder(source.name).path == out.path:
+            metrics.restore(out, source.manifest)
+    _show(f"{summary.render(found)}\nIn {out.name}: report.html, and figures and tables in report/")
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -113,33 +154,41 @@ def _evaluate(args: argparse.Namespace) -> None:
     from ecjax.store.folder import Folder
 
     manifest = Folder(args.folder).read_manifest()
-    first = min(run for part in manifest.parts for run in part["runs"])
-    video = first if args.video is FIRST_RUN else args.video
+    video = min(manifest.runs) if args.video is FIRST_RUN else args.video
     options = {"alpha": args.alpha, "sigma": args.sigma, "episodes": args.episodes, "video": video}
-    print(noise_test.render(manifest, ecjax.evaluate(args.folder, **options)))
+    _show(
+        noise_test.render(
+            manifest,
+            ecjax.evaluate(args.folder, accept_changed_code=args.accept_changed_code, **options),
+        )
+    )
     film = "" if video is None else f", run-{video}.gif"
-    print(f"In {args.folder}/eval: returns.csv, noise.png, noise.pdf{film}")
+    _show(f"In {args.folder}/eval: returns.csv, noise.png, noise.pdf{film}")
 
 
 def _export(args: argparse.Namespace) -> None:
-    from ecjax.store.folder import Folder, write_files
+    from ecjax.store.files import Location
+    from ecjax.store.folder import Folder
+    from ecjax.store.outputs import Outputs
 
-    policy = ecjax.load_policy(args.folder, args.run)
+    policy = ecjax.load_policy(args.folder, args.run, accept_changed_code=args.accept_changed_code)
     name = args.out or f"{args.folder}/policy-{args.run}.jax"
-    file, content = Folder(name).path, policy.serialize()
-    if file.is_dir():
+    file = Location.of(name)
+    if file.exists() and not file.is_file():
         raise InputError(f"{name} is a folder; give a file")
-    write_files(file.parent, {file.name: content})
+    outputs = Outputs(file.parent, "policy") if args.out else Folder(args.folder).outputs("policy")
+    outputs.write({file.name: policy.serialize()})
     shape = ", ".join(map(str, ("batch", *policy.recipe.spec.obs_shape)))
-    print(f"Wrote {name} for jax.export.deserialize. It takes {policy.input_dtype}[{shape}].")
+    _show(f"Wrote {name} for jax.export.deserialize. It takes {policy.input_dtype}[{shape}].")
 
 
 def _solve(args: argparse.Namespace) -> None:
     alphas = parse.from_table({"alpha": args.alpha}).axes["alpha"]
     gamma = parse.checked("gamma", args.gamma)
+    _choose_platforms()
     from ecjax.analysis import solution
 
-    print(solution.solve_and_draw(args.map, alphas, gamma, args.out))
+    _show(solution.solve_and_draw(args.map, alphas, gamma, args.out))
 
 
 def _list_envs(args: argparse.Namespace) -> None:
@@ -147,17 +196,18 @@ def _list_envs(args: argparse.Namespace) -> None:
 
     for found in envs.available().values():
         if isinstance(found, str):
-            print(found, file=sys.stderr)
+            say(found)
         else:
-            print(*found, sep="\n")
-    print("Also: gymnasium/<id>, grid/<path of a map>, package.module:factory", file=sys.stderr)
+            _show("\n".join(found))
+    say("Also: gymnasium/<id>, grid/<path of a map>, package.module:factory")
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
     flags = [(name, getattr(args, name, None)) for name in SWEEP_FLAGS]
     settings: dict[str, Any] = {}
+    flags += [("accept_changed_code", args.accept_changed_code or None)]
     for name, value in [*flags, *map(parse.assignment, args.set)]:
-        if value is not None and settings.setdefault(name, value) != value:
+        if value is not None and repr(settings.setdefault(name, value)) != repr(value):
             raise InputError(f"{name} is given twice; to sweep it, write --set '{name}=[1, 2]'")
     return settings
 
@@ -165,20 +215,25 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 def _set_up_jax() -> None:
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ecjax"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    from ecjax.sweep import cache
+
+    cache.turn_on()
     # Blocks have threads of their own, and a second hand-over slows each step of a host simulator.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Orbax logs a traceback for a failed save, which is reported here in one line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    _hush_idle_plugins()
+    _choose_platforms()
 
 
-def _hush_idle_plugins() -> None:
-    """With the GPU compiler installed and no card, JAX logs a traceback at every start."""
+def _choose_platforms() -> None:
+    import jax
+
     from ecjax.sweep import hardware
 
+    # Grids and host replay use the CPU beside any accelerator.
+    if (named := jax.config.values["jax_platforms"]) and "cpu" not in named.split(","):
+        jax.config.update("jax_platforms", f"{named},cpu")
+    # With the GPU compiler installed and no card, JAX logs a traceback at every start.
     if not hardware.present_kinds():
         logging.getLogger("jax._src.xla_bridge").setLevel(logging.CRITICAL)
 
@@ -193,6 +248,8 @@ def _start_jax(args: argparse.Namespace) -> None:
     timeouts: dict[str, Any] = {
         f"{kind}_timeout_seconds": LOSS_SECONDS for kind in ("heartbeat", "shutdown")
     }
+    # That service would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
     if args.coordinator:
         listen = args.coordinator if args.coordinator.startswith(("127.", "localhost")) else None
         jax.distributed.initialize(
@@ -210,7 +267,7 @@ def _print_results(results: "ecjax.Results") -> None:
 
     if jax.process_index() == 0:
         files = "report.html, curves.png, metrics.csv, config.toml, checkpoints/"
-        print(f"{results}\nIn {results.folder}: {files}")
+        _show(f"{results}\nIn {results.folder}: {files}")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -258,7 +315,7 @@ def _parser() -> argparse.ArgumentParser:
 
     resume = command("resume", _resume, "Go on with the sweep in a folder.")
     resume.add_argument("folder", metavar="DIR")
-    resume.add_argument("--steps", metavar="N", help="Extend every run to this length.")
+    resume.add_argument("--steps", metavar="N", help="Give every run this length.")
 
     for either in (train, resume):
         either.add_argument(
@@ -303,6 +360,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--run", type=int, required=True, metavar="N", help="As in metrics.csv.")
     export.add_argument("--out", metavar="FILE", help="By default, DIR/policy-N.jax.")
 
+    for each in (train, resume, evaluate, export):
+        text = "Go on although your task, network or noise function has changed."
+        each.add_argument("--accept-changed-code", action="store_true", help=text)
+
     solve = command("solve", _solve, "Solve a grid world exactly at several noise levels.")
     solve.add_argument("map", metavar="MAP", help="t-cliff, cliff, or a map file.")
     solve.add_argument("--alpha", nargs="+", default=[0, 0.1, 0.3], metavar="X", help='Or "map".')
@@ -310,7 +371,9 @@ def _parser() -> argparse.ArgumentParser:
     solve.add_argument("--out", type=Path, metavar="FILE.png", help="By default, under runs/.")
 
     command("envs", _list_envs, "List the environment ids.")
-    command("settings", lambda _: print(reference.markdown(), end=""), "List every setting.")
+    command(
+        "settings", lambda _: _show(reference.markdown().removesuffix("\n")), "List every setting."
+    )
     return parser
 
 

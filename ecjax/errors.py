@@ -15,6 +15,14 @@ class StorageError(OSError):
     """The sweep's folder could not be written or read."""
 
 
+class HostError(RuntimeError):
+    """Another process of the sweep has failed. This one has saved what it could."""
+
+
+class HostLost(HostError):
+    """Another process has died, so it will not take part in a shutdown."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal stopped the sweep, after its state was saved."""
 
@@ -45,7 +53,7 @@ def read_user_text(path: Path, max_bytes: int) -> str:
 def describe(error: BaseException) -> str:
     """In one line. An error of ecjax's own needs no type."""
     lines = str(error).strip().splitlines() or [""]
-    if isinstance(error, InputError | StorageError):
+    if isinstance(error, InputError | StorageError | HostError):
         return " ".join(lines)
     return f"{type(error).__name__}: {lines[0]:.300}".removesuffix(": ")
 

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import ecjax
-from ecjax import platforms
+from ecjax import cli, platforms
 from ecjax.config import parse
 from ecjax.errors import Stopped
 from ecjax.store.checkpoints import PartCheckpoints
@@ -70,20 +70,21 @@ def lower_chunk(block, platform):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-def interrupt(monkeypatch, when, run):
-    """Send this process a real SIGTERM once some block meets a condition."""
+def interrupt(monkeypatch, when, run, number=signal.SIGTERM):
+    """Send this process a real signal once some block meets a condition."""
     advance, sent = Block.advance, []
 
     def advance_then_signal(block, *args):
         advance(block, *args)
         if when(block) and not sent:
             sent.append(True)
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), number)
             time.sleep(0.2)
 
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
+    with monkeypatch.context() as patch, pytest.raises(Stopped) as stop:
         patch.setattr(Block, "advance", advance_then_signal)
         run()
+    return stop.value
 
 
 def assert_same_sweep(first, second):
@@ -162,7 +163,7 @@ def saved(folder, prefix, runs=None):
     for number, part in enumerate(files.read_manifest().parts):
         if not part["runs"]:
             continue
-        state = PartCheckpoints(files, number).newest_complete().read("state")
+        state = PartCheckpoints(files, number).newest_complete().state()
         wanted = {k: v for k, v in state.items() if k.startswith(prefix) and v.ndim > 1}
         for place, run in enumerate(part["runs"]):
             where = divmod(place, part["block_size"])
@@ -170,6 +171,37 @@ def saved(folder, prefix, runs=None):
     each = [by_run[run] for run in runs or sorted(by_run)]
     assert each[0], prefix
     return {name: np.stack([arrays[name] for arrays in each]) for name in each[0]}
+
+
+def saved_replay(folder, part=0):
+    """The newest saved slots, by block and column, each as `[runs, slots, ...]`."""
+    checkpoint = PartCheckpoints(Folder(folder), part).newest_complete()
+    manifest, state = Folder(folder).read_manifest(), checkpoint.state()
+    sizes = state["memory.replay.size"]
+    settings = manifest.variants[manifest.parts[part]["runs"][0] // manifest.config["seeds"]]
+    length = settings["replay_size"] // (sizes.shape[2] if sizes.ndim == 3 else 1)
+    columns = {}
+    for block, column, first, slots, *_ in checkpoint.replay():
+        empty = np.zeros((len(slots), length, *slots.shape[2:]), slots.dtype)
+        whole = columns.setdefault((block, column), empty)
+        for ring in np.ndindex(first.shape):
+            places = (first[ring] + np.arange(slots.shape[1])) % length
+            whole[ring[0], places, *ring[1:]] = slots[ring[0], :, *ring[1:]]
+    return columns
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def refusal(capsys, argv):
+    """The one line with which a command is refused."""
+    capsys.readouterr()
+    assert cli.run(list(map(str, argv))) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1), err
+    assert "; " in err
+    return err
 
 
 def weights(folder):

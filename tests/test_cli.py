@@ -1,5 +1,6 @@
 import importlib.util
 import io
+import os
 import shlex
 import subprocess
 import sys
@@ -10,18 +11,19 @@ import pytest
 
 from ecjax import cli
 from ecjax.sweep import progress
-from tests.helpers import SMALL, assert_same_metrics, finish, flags, start, train_small
+from tests.helpers import (
+    SMALL,
+    assert_same_metrics,
+    contents,
+    finish,
+    flags,
+    refusal,
+    start,
+    train_small,
+)
 
 CARTPOLE = "train --env gymnax/CartPole-v1"
 PENDULUM = "train --env gymnax/Pendulum-v1"
-
-
-def refusal(capsys, argv):
-    assert cli.run(argv) == 2
-    out, err = capsys.readouterr()
-    assert (out, err.count("\n")) == ("", 1)
-    assert "; " in err
-    return err
 
 
 @pytest.mark.parametrize(
@@ -31,6 +33,9 @@ def refusal(capsys, argv):
         (f"{CARTPOLE} --alpha -1e-3", "from 0 to 1"),
         (f"{CARTPOLE} --alpha nan", "from 0 to 1"),
         (f"{CARTPOLE} --alpha 0,1", "'0,1' is not allowed"),
+        (f"{CARTPOLE} --alpha 0.1,0.3", "written 0.1 0.3 after a flag, or else [0.1, 0.3]"),
+        (f"{CARTPOLE} --set gamma=nan", "gamma = nan is not allowed"),
+        (f"{CARTPOLE} --set channels=first", "no pictures with channels first"),
         (f"{PENDULUM} --sigma -0.1", "0 or more"),
         (f"{PENDULUM} --sigma nan", "0 or more"),
         (f"{PENDULUM} --sigma inf", "finite"),
@@ -77,10 +82,6 @@ def test_a_missing_extra_prints_the_install_command(capsys, monkeypatch):
     real = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "brax" else real(n))
     assert 'pip install ".[brax]"' in refusal(capsys, ["train", "--env", "brax/hopper"])
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_a_folder_with_another_sweep_is_left_alone(capsys):
@@ -162,3 +163,26 @@ def test_progress_shows_rate_and_time_left(monkeypatch, is_terminal):
     assert "25%" in stream.getvalue()
     assert "steps/s" in stream.getvalue()
     assert ("\r" in stream.getvalue()) == is_terminal
+
+
+def test_the_cpu_is_added_to_a_named_platform():
+    script = "import jax, ecjax.cli as c; c._choose_platforms(); print(jax.config.jax_platforms)"
+    named = os.environ | {"JAX_PLATFORMS": "cuda"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=named) == b"cuda,cpu\n"
+
+
+def test_a_corrupt_entry_in_the_compilation_cache_is_written_again():
+    script = """
+import jax, pathlib
+from ecjax.sweep import cache
+cache.turn_on()
+jax.jit(jax.numpy.sin)(1.0)
+(entry,) = pathlib.Path("cache").glob("jit_sin-*-cache")
+entry.write_bytes(b"half")
+jax.clear_caches()
+jax.jit(jax.numpy.sin)(1.0)
+assert entry.stat().st_size > 100
+"""
+    own = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(Path("cache").resolve())}
+    done = subprocess.run([sys.executable, "-c", script], env=own, capture_output=True, text=True)
+    assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr

@@ -8,14 +8,16 @@ from ecjax.analysis.study import Design
 from ecjax.store import metrics
 from ecjax.store.folder import Manifest
 
+NAMES = ("eval/returns.csv", "eval/noise.png", "eval/noise.pdf")
+
 
 def files(manifest: Manifest, returns: pd.DataFrame) -> dict[str, bytes]:
     design, points, notes = _pooled(manifest, returns)
     failed = points["step"].where(points["test_return"].isna())
     points = points.assign(x=points["test_noise"], failed_step=failed)
     figure = figures.draw(design, points, design.task_axes, "test noise", " ".join(notes))
-    pictures = {f"noise.{kind}": figures.save(figure, kind) for kind in ("png", "pdf")}
-    return pictures | {"returns.csv": metrics.as_csv(returns)}
+    contents = metrics.as_csv(returns), figures.save(figure, "png"), figures.save(figure, "pdf")
+    return dict(zip(NAMES, contents, strict=True))
 
 
 def render(manifest: Manifest, returns: pd.DataFrame) -> str:
@@ -37,6 +39,7 @@ def _pooled(manifest: Manifest, returns: pd.DataFrame) -> tuple[Design, pd.DataF
     kept = kept.drop_duplicates(["variant", "seed", "test_noise"])
     episodes = " or ".join(map(str, sorted(set(kept["episodes"]))))
     notes = [f"{wording.sample(kept)} Each is of {episodes} episodes. {wording.tasks(design)}"]
+    notes += [*wording.origins([manifest]), *returns.attrs.get("notes", ())]
     if not manifest.finished:
         notes.append(
             "The sweep is not finished: each mean holds only the runs of its variant that were "

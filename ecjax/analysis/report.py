@@ -8,15 +8,36 @@ import jinja2
 
 import ecjax
 from ecjax.analysis import figures, formats, tables, wording
-from ecjax.analysis.study import LIBRARY, Study
+from ecjax.analysis.study import ORIGINS, Study, load
 from ecjax.analysis.tables import Table
 from ecjax.config.settings import SETTINGS
-from ecjax.store.folder import Folder, reporting_failure, write_files
+from ecjax.store.folder import CURVES, REPORT, Folder
+from ecjax.store.outputs import Outputs
 
 MAX_VALUES = 12
+NOISE_FIGURES = ("report/noise.png", "report/noise.pdf")
 
 
-def write(study: Study, out: Folder, with_files: bool) -> None:
+def write(study: Study, out: Folder) -> None:
+    """Write the page and its files, or nothing if one of the user's files is in the way."""
+    _write(out.outputs("report"), _files(study, with_files=True))
+
+
+def refresh(folder: Folder) -> None:
+    """Write a sweep's page. Tables and figures from before an extension must not outlive it."""
+    outputs, table = folder.outputs("report"), "report/table.csv"
+    with_files = (folder.path / table).exists() and outputs.may_write(table)
+    files = _files(load([folder]), with_files)
+    _write(outputs, {name: content for name, content in files.items() if outputs.may_write(name)})
+
+
+def _write(outputs: Outputs, files: dict[str, bytes]) -> None:
+    outputs.write(files)
+    for stale in set(NOISE_FIGURES) - set(files) if "report/table.csv" in files else ():
+        outputs.remove(stale)
+
+
+def _files(study: Study, with_files: bool) -> dict[str, bytes]:
     numbers = tables.figures_by_variant(study)
     scores = tables.paper_layout(study, numbers)
     drawn = {"curves": figures.curves(study), "noise": figures.against_noise(study)}
@@ -38,9 +59,9 @@ def write(study: Study, out: Folder, with_files: bool) -> None:
         settings=Table(["Setting", "Values"], list(_settings(study)), []),
         machines=Table(["Folder", "Hardware", "Versions"], list(_machines(study)), []),
     )
-    write_files(out.path, {out.report.name: page.encode(), out.curves.name: pictures["curves"]})
+    always = {REPORT: page.encode(), CURVES: pictures["curves"]}
     if not with_files:
-        return
+        return always
     files = {f"{name}.png": png for name, png in pictures.items()}
     files |= {
         f"{name}.pdf": figures.save(figure, "pdf") for name, figure in drawn.items() if figure
@@ -48,10 +69,7 @@ def write(study: Study, out: Folder, with_files: bool) -> None:
     files["table.md"] = formats.markdown(scores).encode()
     files["table.tex"] = formats.latex(scores).encode()
     files["table.csv"] = formats.csv(numbers)
-    write_files(out.report_files, files)
-    with reporting_failure(out.report_files):
-        for stale in {"noise.png", "noise.pdf"} - set(files):
-            (out.report_files / stale).unlink(missing_ok=True)
+    return always | {f"report/{name}": content for name, content in files.items()}
 
 
 def _troubles(study: Study) -> Iterator[list[str]]:
@@ -65,7 +83,7 @@ def _troubles(study: Study) -> Iterator[list[str]]:
 
 
 def _settings(study: Study) -> Iterator[list[str]]:
-    for name in (*SETTINGS, LIBRARY):
+    for name in dict.fromkeys((*SETTINGS, *ORIGINS)):
         given = (variant[name] for variant in study.design.variants if name in variant)
         values = list(dict.fromkeys(v if isinstance(v, str) else json.dumps(v) for v in given))
         if values:

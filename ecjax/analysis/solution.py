@@ -1,5 +1,6 @@
 """`ecjax solve`: what each noise level costs on a map, as a table and a picture."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,9 @@ from matplotlib.figure import Figure
 from ecjax import mdp
 from ecjax.errors import InputError
 from ecjax.mdp.gridmap import CELL_COLOURS, MOVES, GridMap
+from ecjax.platforms import host_device
+from ecjax.store.files import Location
+from ecjax.store.outputs import Outputs
 
 MAX_LEVELS = 24
 MAX_SIDE_WITH_ARROWS = 40
@@ -36,7 +40,7 @@ def solve(grid: GridMap, levels: Sequence[Any], gamma: float) -> list[Solution]:
         raise InputError("the map has no α per cell; add an alpha: section, or give a number")
     states = len(model.rewards)
     alphas = [grid.alpha if level == "map" else np.full(states, float(level)) for level in levels]
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(), jax.default_device(host_device()):
         return [jax.device_get(_solve(model, alpha)) for alpha in alphas]
 
 
@@ -47,14 +51,15 @@ def solve_and_draw(name: str, levels: Sequence[Any], gamma: float, out: Path | N
         raise InputError(f"cannot draw to {out}; end the name in .png, .pdf or .svg")
     if len(levels) > MAX_LEVELS:
         raise InputError(f"{len(levels)} noise levels are over {MAX_LEVELS}; give fewer")
+    file = Location.of(out)
+    outputs = Outputs(file.parent, "picture")
+    outputs.check([file.name])
     grid = GridMap.load(name)
     solutions = solve(grid, levels, gamma)
     labels = [level if level == "map" else f"{level:g}" for level in levels]
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        _draw(grid, labels, solutions).savefig(out, dpi=120)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}; choose another --out") from None
+    picture = io.BytesIO()
+    _draw(grid, labels, solutions).savefig(picture, format=out.suffix[1:].lower(), dpi=120)
+    outputs.write({file.name: picture.getvalue()})
 
     table = pd.DataFrame(
         {

@@ -1,8 +1,9 @@
 """The runs of one or more sweep folders, merged for comparison.
 
-Runs are pooled only if all their settings and their task's version agree, and only at one length.
+Runs are pooled only if all their settings and origins agree, and only at one length.
 """
 
+import collections
 import json
 import zlib
 from collections.abc import Sequence
@@ -12,14 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ecjax.config.settings import SETTINGS
+from ecjax import fingerprint
+from ecjax.config import differences
+from ecjax.config.settings import REPLAYING, SETTINGS
 from ecjax.errors import InputError
 from ecjax.store import metrics
 from ecjax.store.folder import Folder, Manifest
+from ecjax.store.rows import COLUMNS
 
 Settings = dict[str, Any]
 LIBRARY = "library"
 """Stands among a variant's settings, and names its task's library, version and back end."""
+ORIGINS = ("overlap", "x64", "code", "ecjax", LIBRARY)
+"""What else made a variant's numbers. These too stand among its settings, where they apply."""
+CRITERION_ONLY = {"criterion"} | {name for name, s in SETTINGS.items() if "criterion" in s.only}
 RUN = ["variant", "seed"]
 
 
@@ -38,6 +45,10 @@ class Design:
     axes: list[str]
     line_axes: list[str]
     """The criterion, and the axes that differ only between or within criteria."""
+    baselines: dict[int, int]
+    """The variant that each conscious one is paired with, if there is one."""
+    is_repeatable: bool
+    """Whether a seed fixes the randomness of every task."""
 
     @property
     def task_axes(self) -> list[str]:
@@ -68,9 +79,7 @@ def load(folders: Sequence[Folder]) -> Study:
     sources = []
     for folder in folders:
         manifest = folder.read_manifest()
-        has_rows = manifest.finished or folder.metrics.exists()
-        rows = metrics.read(folder) if has_rows else metrics.table(manifest, [])
-        sources.append(Source(folder.name, manifest, rows))
+        sources.append(Source(folder.name, manifest, metrics.read(folder, manifest)))
     return merge(sources)
 
 
@@ -78,30 +87,37 @@ def design_of(manifests: Sequence[Manifest]) -> tuple[Design, list[np.ndarray]]:
     """The design, and for each manifest the places of its variants in it."""
     numbered: dict[str, int] = {}
     variants: list[Settings] = []
-    families, places = [], []
+    families, places, edited = [], [], _edited_versions(manifests)
     for manifest in manifests:
         own = []
-        for settings, task in zip(manifest.variants, manifest.environments, strict=True):
-            variant = settings | {LIBRARY: _library(task["details"])}
+        for variant, task in zip(
+            _with_origins(manifest, edited), manifest.environments, strict=True
+        ):
             own.append(numbered.setdefault(_identity(variant, list(variant)), len(numbered)))
             if own[-1] == len(variants):
                 variants.append(variant)
                 families.append(task["spec"]["family"])
         places.append(np.array(own))
 
-    cases = [case for manifest in manifests for case in manifest.config.get("case", [])]
-    by_criterion = {"criterion"} | {n for n, s in SETTINGS.items() if "criterion" in s.only}
-    by_criterion |= {name for case in cases if "criterion" in case["when"] for name in case}
+    points = _sweep_points(manifests, places)
+    by_criterion = CRITERION_ONLY | {
+        name for point in points for name in differences.varying([variants[v] for v in point])
+    }
+    by_criterion -= {*differences.WITHOUT_EFFECT, *ORIGINS}
     # Settings that move the defaults of others come first, as the likeliest cause of a difference.
     add_ons = (name for name, setting in SETTINGS.items() if setting.add_on)
-    names = list(dict.fromkeys(["env", "agent", "steps", *add_ons, *SETTINGS, LIBRARY]))
-    shared = [name for name in names if name not in by_criterion]
-    axes = {axis for manifest in manifests for axis in manifest.axes}
-    if len(manifests) > 1:
-        axes |= _deciding(variants, axes - by_criterion, shared)
-        axes |= _deciding(variants, axes, names)
-    ordered = [name for name in (*SETTINGS, LIBRARY) if name in axes]
-    return Design(variants, families, ordered, [a for a in ordered if a in by_criterion]), places
+    names = list(dict.fromkeys(["env", "agent", "steps", *add_ons, *SETTINGS, *ORIGINS]))
+    swept = {axis for manifest in manifests for axis in manifest.axes}
+    axes = set(differences.shown(variants, swept, [manifest.given for manifest in manifests]))
+    axes |= _differing_origins(variants)
+    axes |= _deciding(variants, axes - by_criterion, [n for n in names if n not in by_criterion])
+    axes |= _deciding(variants, axes, names)
+    ordered = [name for name in dict.fromkeys((*SETTINGS, *ORIGINS)) if name in axes]
+    line_axes = [axis for axis in ordered if axis in by_criterion]
+    tasks = (task["details"] for manifest in manifests for task in manifest.environments)
+    is_repeatable = all(details.get("repeatable", True) for details in tasks)
+    baselines = _baselines(variants, points)
+    return Design(variants, families, ordered, line_axes, baselines, is_repeatable), places
 
 
 def merge(sources: Sequence[Source]) -> Study:
@@ -111,7 +127,7 @@ def merge(sources: Sequence[Source]) -> Study:
         count, first = manifest.config["seeds"], manifest.config["seed_start"]
         planned.append(pd.MultiIndex.from_product([place, range(first, first + count)], names=RUN))
         if len(rows):
-            measured = rows[rows.columns.intersection(["seed", *metrics.COLUMNS])]
+            measured = rows[rows.columns.intersection(["seed", *COLUMNS])]
             logged.append(measured.assign(source=number, variant=place[rows["run"] // count]))
     if not logged:
         raise InputError(f"{sources[0].name} has no results yet; let it train first")
@@ -151,6 +167,90 @@ def _scoring_steps(design: Design, last: pd.DataFrame) -> pd.Series:
     return furthest.where(is_done, last.groupby(task)["step"].transform("min"))
 
 
+def _sweep_points(manifests: Sequence[Manifest], places: list[np.ndarray]) -> list[list[int]]:
+    """The variants that one sweep sets side by side, as its criteria."""
+    points = collections.defaultdict(list)
+    for number, (manifest, place) in enumerate(zip(manifests, places, strict=True)):
+        axes = [axis for axis in manifest.axes if axis not in CRITERION_ONLY]
+        for settings, variant in zip(manifest.variants, place.tolist(), strict=True):
+            points[number, _identity(settings, axes)].append(variant)
+    return list(points.values())
+
+
+def _baselines(variants: list[Settings], points: list[list[int]]) -> dict[int, int]:
+    """The baseline with the very same settings, or else the one that its own sweep gave it."""
+    ignored = {*CRITERION_ONLY, *differences.WITHOUT_EFFECT}
+    keys = [_identity(variant, [n for n in variant if n not in ignored]) for variant in variants]
+    is_baseline = [variant["criterion"] == "baseline" for variant in variants]
+    alike = {keys[v]: v for v in reversed(range(len(variants))) if is_baseline[v]}
+    beside = {v: b for point in reversed(points) for b in point if is_baseline[b] for v in point}
+    found = {}
+    for variant in (v for v in range(len(variants)) if not is_baseline[v]):
+        own = beside.get(variant)
+        is_own_alike = own is not None and keys[own] == keys[variant]
+        if (baseline := own if is_own_alike else alike.get(keys[variant], own)) is not None:
+            found[variant] = baseline
+    return found
+
+
+def _differing_origins(variants: list[Settings]) -> set[str]:
+    seen = collections.defaultdict(set)
+    for variant in variants:
+        for name in ORIGINS:
+            seen[name, variant["env"], variant["agent"]].add(variant.get(name))
+    return {name for (name, *_), values in seen.items() if len(values) > 1}
+
+
+def _with_origins(manifest: Manifest, edited: set[str]) -> list[Settings]:
+    seeds, config = manifest.config["seeds"], manifest.config
+    overlaps = {run // seeds: part["overlap"] for part in manifest.parts for run in part["runs"]}
+    sources = dict.fromkeys(
+        f"{version} ({source})" for version, source in _sources(manifest) if version in edited
+    )
+    codes = {name: fingerprint.in_short(parts) for name, parts in manifest.code.items()}
+    for change in manifest.changes:
+        codes[change["name"]] = f"{codes.get(change['name'], 'changed')} from step {change['step']}"
+    found = []
+    for number, (settings, task) in enumerate(
+        zip(manifest.variants, manifest.environments, strict=True)
+    ):
+        # A shard has no part for the other shards' variants.
+        is_staged = (
+            task["details"]["library"] in ("envpool", "gymnasium")
+            or config.get("replay_location") == "host"
+        )
+        planned = config.get("overlap") and is_staged and settings["agent"] in REPLAYING
+        origins = {
+            "overlap": overlaps.get(number, planned),
+            "x64": manifest.x64,
+            "code": ", ".join(
+                code for name, code in sorted(codes.items()) if name in settings.values()
+            ),
+            "ecjax": " then ".join(sources),
+            LIBRARY: _library(task["details"]),
+        }
+        found.append(settings | {name: value for name, value in origins.items() if value})
+    return found
+
+
+def _sources(manifest: Manifest) -> list[tuple[str, str]]:
+    return [
+        (each["versions"]["ecjax"], each["source"])
+        for each in manifest.sittings
+        if "source" in each
+    ]
+
+
+def _edited_versions(manifests: Sequence[Manifest]) -> set[str]:
+    """The versions of ecjax that stand for different source in different folders."""
+    histories = collections.defaultdict(set)
+    for manifest in manifests:
+        sources = _sources(manifest)
+        for version, _ in sources:
+            histories[version].add(frozenset(s for v, s in sources if v == version))
+    return {version for version, found in histories.items() if len(found) > 1}
+
+
 def _deciding(variants: list[Settings], axes: set[str], names: list[str]) -> set[str]:
     """Those of `names` that `axes` needs, to tell apart all variants that differ in `names`."""
     found = sorted(axes)
@@ -167,7 +267,7 @@ def _keys(variants: list[Settings], names: Sequence[str]) -> np.ndarray:
 
 def _identity(variant: Settings, names: Sequence[str]) -> str:
     """An add-on that is given as off equals one that is not given."""
-    kept = (n for n in names if n in variant and (n == LIBRARY or not _is_off(n, variant[n])))
+    kept = (n for n in names if n in variant and (n in ORIGINS or not _is_off(n, variant[n])))
     return json.dumps({name: variant[name] for name in kept}, sort_keys=True)
 
 
@@ -179,4 +279,6 @@ def _library(details: dict[str, Any]) -> str:
     words = [str(details[key]) for key in ("library", "version", "backend") if key in details]
     if "map" in details:
         words.append(f"(map {zlib.crc32(details['map'].encode()):08x})")
+    if details.get("episodic_life") and "scoring" not in details:
+        words.append("(points just after a lost life unscored)")
     return " ".join(words)

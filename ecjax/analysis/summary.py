@@ -21,19 +21,16 @@ SCORES = {
 
 
 def with_gains(study: Study) -> pd.DataFrame:
-    """Each run's final row, with its gains over the baseline of the same task, seed and length."""
+    """Each run's final row, with its gains over its baseline of the same seed and length."""
     design, final = study.design, study.final
-    criteria = pd.Series([variant["criterion"] for variant in design.variants])
-    is_baseline = final["variant"].map(criteria) == "baseline"
     final = final.assign(task=design.keys(design.task_axes)[final["variant"]])
-    pair = ["task", "seed", "step"]
-    baselines = final[is_baseline].drop_duplicates(pair, keep=False)
-    partner = final[pair].merge(baselines, "left", on=pair)
-    gains = {
-        f"{p}_gain": (final[f"{p}_return"] - partner[f"{p}_return"]).mask(is_baseline)
-        for p in PHASES
-    }
-    return final.assign(**gains)
+    wanted = final[["seed", "step"]].assign(
+        variant=final["variant"].map(design.baselines).fillna(-1)
+    )
+    partner = wanted.astype({"variant": int}).merge(final, "left")
+    return final.assign(
+        **{f"{p}_gain": final[f"{p}_return"] - partner[f"{p}_return"] for p in PHASES}
+    )
 
 
 def by_variant(study: Study) -> pd.DataFrame:
@@ -52,7 +49,7 @@ def by_variant(study: Study) -> pd.DataFrame:
 
 
 def summarize(study: Study) -> pd.DataFrame:
-    return by_variant(study).reset_index(drop=True)
+    return by_variant(study).reset_index(drop=True).infer_objects()
 
 
 def cells(table: pd.DataFrame, score: str) -> pd.Series:

@@ -6,13 +6,16 @@ from typing import Any
 
 import pandas as pd
 
+from ecjax import plugins
 from ecjax.analysis.statistics import LEVEL
-from ecjax.analysis.study import LIBRARY, RUN, Design, Settings, Study
-from ecjax.config.parse import OBJECT_PREFIX
+from ecjax.analysis.study import CRITERION_ONLY, LIBRARY, RUN, Design, Settings, Study
+from ecjax.config import differences
 from ecjax.config.settings import CONTINUOUS, MULTI_STEP, value_of
+from ecjax.store.folder import Manifest
 
 SYMBOLS = {"alpha": "α", "sigma": "σ"}
 MAX_NAMED = 10
+UNREPEATABLE = "share only their first weights, since the task's randomness ignores its seed"
 PARTLY_CONSCIOUS = (
     "† A partly conscious baseline: target smoothing or uncut multi-step returns let it value "
     "some noise, so the gains over it may understate the effect."
@@ -88,7 +91,8 @@ def tasks(design: Design) -> str:
 def caption(study: Study) -> str:
     """How the scores were measured."""
     design = study.design
-    text = sample(study.final).replace("intervals.", "intervals; differences are paired by seed.")
+    pairing = "are paired by seed" if design.is_repeatable else UNREPEATABLE
+    text = sample(study.final).replace("intervals.", f"intervals; differences {pairing}.")
     window = values_of(design, "train_episodes")
     text += f" Train: the last {window} whole episodes at most, with the noise."
     if any(variant["test_episodes"] for variant in design.variants):
@@ -108,7 +112,7 @@ def absences(study: Study, why: str) -> list[str]:
 
 
 def warnings(study: Study) -> list[str]:
-    return [*_about_runs(study), *_about_folders(study)]
+    return [*_about_runs(study), *_about_gains(study), *_about_folders(study)]
 
 
 def _about_runs(study: Study) -> Iterable[str]:
@@ -143,6 +147,42 @@ def _about_runs(study: Study) -> Iterable[str]:
             yield f"{count} run(s) are {text}: {_some(absences(study, why), '; ')}."
 
 
+def _about_gains(study: Study) -> Iterable[str]:
+    design, scored = study.design, study.final["variant"].unique()
+    variants, ignored = design.variants, {*CRITERION_ONLY, *differences.WITHOUT_EFFECT}
+    pairs = [(variants[v], variants[design.baselines[v]]) for v in scored if v in design.baselines]
+    if unlike := sorted({name for pair in pairs for name in differences.varying(pair)} - ignored):
+        yield (
+            f"Where no baseline has the same {' and '.join(unlike)}, a gain is over the baseline "
+            "that the sweep gave another value."
+        )
+    conscious = [v for v in scored if variants[v]["criterion"] != "baseline"]
+    seeds = study.final.groupby("variant")["seed"].agg(set)
+    alone = [v for v in conscious if not seeds[v] & seeds.get(design.baselines.get(v), set())]
+    if alone and len(conscious) < len(scored):
+        named = _some([label(variants[v], design.axes) for v in alone], "; ")
+        yield f"No baseline shares the settings and seeds of these, so they have no gain: {named}."
+
+
+def origins(manifests: Sequence[Manifest]) -> Iterable[str]:
+    """Where the code that made the numbers was not one and the same, or is not known."""
+    for change in (change for manifest in manifests for change in manifest.changes):
+        yield f"{change['name']} was changed after {change['step']:,} steps: {change['how']}."
+    sittings = [sitting for manifest in manifests for sitting in manifest.sittings]
+    used = dict.fromkeys((each["versions"]["ecjax"], each.get("source")) for each in sittings)
+    if len(used) > 1:
+        named = (version + f" (source {source})" * bool(source) for version, source in used)
+        yield f"The runs were trained by more than one ecjax: {', '.join(named)}."
+    old = (v for manifest in manifests if manifest.first_format == 1 for v in manifest.variants)
+    if unknown := sorted({name for v in old for name in v.values() if _is_users(name)}):
+        yield f"The code of {_some(unknown, ', ')} was not recorded when training began."
+
+
+def _is_users(value: Any) -> bool:
+    # Such as gymnasium/my_module:MyTask-v0.
+    return plugins.is_reference(value) or (isinstance(value, str) and ":" in value)
+
+
 def _about_folders(study: Study) -> Iterable[str]:
     manifests = [source.manifest for source in study.sources]
     if any(sitting["simulators_restarted"] for m in manifests for sitting in m.sittings):
@@ -154,9 +194,7 @@ def _about_folders(study: Study) -> Iterable[str]:
         yield f"{study.duplicates} duplicate run(s) count once."
     if study.conflicts:
         yield f"{study.conflicts} of them differ in their scores; the first folder's copy counts."
-    values = (str(value) for variant in study.design.variants for value in variant.values())
-    if len(manifests) > 1 and any(value.startswith(OBJECT_PREFIX) for value in values):
-        yield "Python objects are matched between folders by name; their code is not compared."
+    yield from origins(manifests)
 
 
 def _some(names: list[str], separator: str) -> str:

@@ -297,7 +297,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Machine:
-    """These change no result, may differ on resume, and cannot be swept."""
+    """These belong to one start of a sweep, may differ on resume, and cannot be swept."""
 
     checkpoint_seconds: Rate = setting(
         "Time between checkpoints. By default 600, or longer if saving would cost over 3%."
@@ -306,6 +306,13 @@ class Machine:
         "Memory per device; by default what is free, or what JAX grants on a card."
     )
     tensorboard: Switch = setting("Write live curves to the folder's tensorboard/.", False)
+    accept_changed_code: Switch = setting(
+        "Go on although your task, network or noise function has changed. Reports then say so.",
+        False,
+    )
+    retrain_lost: Switch = setting(
+        "Train runs from their start if their checkpoints are gone or all damaged.", False
+    )
 
 
 @dataclass(frozen=True)

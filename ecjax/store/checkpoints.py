@@ -1,51 +1,89 @@
 """Numbered checkpoints of one part of a sweep, with checksums.
 
-A checkpoint is a folder of Orbax items, the part's metrics so far, and `checksums.json`. That file
-is written last: without it the checkpoint does not count.
+A checkpoint is a folder with the Orbax item `state`, the part's metrics so far, a list of its
+pieces of replay, and `checksums.json`. That file is written last: without it the checkpoint does
+not count. Damage means a file that is absent or differs. One that cannot be read is an error.
 """
 
-import asyncio
-import hashlib
+import contextlib
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
-from orbax.checkpoint._src.serialization import tensorstore_utils
 
-from ecjax.store.folder import Folder, reporting_failure, write_whole
-from ecjax.store.metrics import ROW
+from ecjax.errors import StorageError
+from ecjax.store import files, rows
+from ecjax.store.files import Location
+from ecjax.store.folder import Folder
+from ecjax.store.outputs import checksum, remove_matching
+from ecjax.store.pieces import Entry, Piece, PieceStore
 
-Arrays = dict[str, np.ndarray]
-CHECKSUMS = "checksums.json"
-HISTORY = "history.npy"
+CHECKSUMS, HISTORY, REPLAY, STATE = "checksums.json", "history.npy", "replay.json", "state"
+NUMBERED = r"\d{6,}"
 
 
 class Checkpoint:
-    def __init__(self, path: epath.Path) -> None:
-        self.path = path
+    def __init__(self, path: Location, pieces: PieceStore) -> None:
+        self.path, self._pieces = path, pieces
 
-    def is_sound(self, only: Sequence[str] = ("",)) -> bool:
-        """Whether the files that start with one of these names are as they were written."""
-        try:
-            sums = json.loads((self.path / CHECKSUMS).read_bytes())
-            wanted = [name for name in sums if name.startswith(tuple(only))]
-            return bool(wanted) and all(_digest(self.path / name) == sums[name] for name in wanted)
-        except (OSError, ValueError):
+    def is_complete(self) -> bool:
+        return (self.path / CHECKSUMS).exists()
+
+    def is_sound(self, with_replay: bool = True) -> bool:
+        if not self._matches(("",) if with_replay else (STATE, HISTORY)):
             return False
+        return not with_replay or self._pieces.are_sound(self.entries() or [])
 
-    def history(self) -> np.ndarray:
-        return np.load(io.BytesIO((self.path / HISTORY).read_bytes())).astype(ROW)
+    def history(self) -> np.ndarray | None:
+        """None if it is damaged."""
+        content = (self.path / HISTORY).read()
+        if content is None or checksum(content) != self._sums().get(HISTORY):
+            return None
+        return rows.by_name(np.load(io.BytesIO(content)))
 
-    def item_names(self) -> list[str]:
-        return sorted(child.name for child in self.path.iterdir() if child.is_dir())
+    def state(self) -> dict[str, np.ndarray]:
+        # Loading Orbax takes a second, which a report need not pay.
+        from ecjax.store import arrays
 
-    def read(self, item: str) -> Arrays:
-        return _checkpointer().restore(self.path / item)
+        return arrays.read(self.path / STATE)
+
+    def entries(self) -> list[Entry] | None:
+        """Its pieces, oldest first. None in format 1, where a checkpoint held its own replay."""
+        if REPLAY not in self._sums() or not self._matches([REPLAY]):
+            return None
+        return [Entry(**entry) for entry in json.loads((self.path / REPLAY).read() or b"")]
+
+    def replay(self) -> Iterator[Piece]:
+        """Later pieces overwrite earlier ones."""
+        from ecjax.store import arrays
+
+        if (entries := self.entries()) is not None:
+            yield from map(self._pieces.read, entries)
+            return
+        if not self._sums() or REPLAY in self._sums():
+            raise StorageError(f"{self.path} has just been damaged; repeat the command")
+        for item in sorted({name.partition("/")[0] for name in self._sums()} - {STATE, HISTORY}):
+            for name, slots in arrays.read(self.path / item).items():
+                block, column, start = map(int, name.split("_"))
+                yield Piece(block, column, np.full(len(slots), start), slots)
+
+    def _sums(self) -> dict[str, str]:
+        try:
+            return json.loads((self.path / CHECKSUMS).read() or b"{}")
+        except ValueError:
+            return {}
+
+    def _matches(self, prefixes: Sequence[str]) -> bool:
+        sums = self._sums()
+        names = [name for name in sums if name.startswith(tuple(prefixes))]
+
+        def matches(name: str) -> bool:
+            content = (self.path / name).read()
+            return content is not None and checksum(content) == sums[name]
+
+        return bool(names) and all(files.each(matches, names))
 
 
 class PartCheckpoints:
@@ -53,106 +91,92 @@ class PartCheckpoints:
 
     def __init__(self, folder: Folder, part: int) -> None:
         self.path = folder.checkpoints / f"part-{part:04d}"
+        self.pieces = PieceStore(self.path)
         self.latest: Checkpoint | None = None
+        self._mark = folder.records / "saved" / self.path.name
+        self.passed_over: list[Checkpoint] = []
+        """Newer than the latest, but damaged or incomplete."""
 
     def newest_first(self) -> list[Checkpoint]:
-        children = self.path.iterdir() if self.path.exists() else ()
-        numbered = sorted((c for c in children if c.name.isdigit()), key=lambda c: -int(c.name))
-        return [Checkpoint(path) for path in numbered]
+        numbers = (name for name in self.path.names() if re.fullmatch(NUMBERED, name))
+        ordered = sorted(numbers, key=int, reverse=True)
+        return [Checkpoint(self.path / name, self.pieces) for name in ordered]
 
     def newest_complete(self) -> Checkpoint | None:
-        return next((c for c in self.newest_first() if (c.path / CHECKSUMS).exists()), None)
+        return next((each for each in self.newest_first() if each.is_complete()), None)
 
-    def find_latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+    def newest_history(self) -> np.ndarray | None:
+        found = (checkpoint.history() for checkpoint in self.newest_first())
+        return next((history for history in found if history is not None), None)
+
+    def was_saved(self) -> bool:
+        return self._mark.exists() or self.newest_complete() is not None
+
+    def find_latest(self, with_replay: bool = True) -> Checkpoint | None:
         """Settle on the newest checkpoint that is whole."""
-        skipped = []
-        for checkpoint in self.newest_first():
-            if checkpoint.is_sound():
-                self.latest = checkpoint
-                break
-            skipped.append(checkpoint.path.name)
-        if skipped:
-            instead = f"checkpoint {self.latest.path.name}" if self.latest else "its start"
-            warn(
-                f"Checkpoint {', '.join(skipped)} of {self.path.name} is damaged or incomplete; "
-                f"going on from {instead}."
-            )
+        found = self.newest_first()
+        self.latest = next((each for each in found if each.is_sound(with_replay)), None)
+        self.passed_over = found[: found.index(self.latest)] if self.latest else found
         return self.latest
 
     def remove(self) -> None:
-        with reporting_failure(self.path):
-            if self.path.exists():
-                self.path.rmtree()
+        self._mark.remove()
+        self._keep_only([])
+        if not self.path.files():
+            self.path.remove()
 
-    def save(self, items: Iterable[tuple[str, Arrays]], history: np.ndarray) -> None:
-        """Write items one at a time, so that memory is needed for only one of them."""
-        with reporting_failure(self.path):
-            older = self.newest_first()
-            path = self.path / f"{int(older[0].path.name) + 1 if older else 1:06d}"
-            path.mkdir(parents=True)
-            try:
-                _write(path, items, history)
-            except (OSError, ValueError):
-                path.rmtree()
-                raise
-            for checkpoint in older:
-                if self.latest is None or checkpoint.path != self.latest.path:
-                    checkpoint.path.rmtree()
-            self.latest = Checkpoint(path)
+    def save(
+        self,
+        state: dict[str, np.ndarray],
+        history: np.ndarray,
+        shared: list[Entry],
+        new: Iterable[Piece],
+    ) -> list[Entry]:
+        """Write a checkpoint whose replay is some earlier pieces and some new ones."""
+        from ecjax.store import arrays
 
+        older = self.newest_first()
+        path = self.path / f"{int(older[0].path.name) + 1 if older else 1:06d}"
+        try:
+            arrays.write(path / STATE, state)
+            entries = shared + self.pieces.write(new)
+            _finish(path, history, entries)
+        except BaseException:
+            self._tidy([each for each in older if each.is_complete()])
+            raise
+        # What is damaged may still hold the best policies, until training has come as far again.
+        self.passed_over = [c for c in self.passed_over if _rows_in(c) > len(history)]
+        before, self.latest = self.latest, Checkpoint(path, self.pieces)
+        if not self._mark.exists():
+            self._mark.write(b"")
+        self._tidy([self.latest, *filter(None, [before]), *self.passed_over])
+        return entries
 
-def _write(path: epath.Path, items: Iterable[tuple[str, Arrays]], history: np.ndarray) -> None:
-    for name, arrays in items:
-        _checkpointer().save(path / name, arrays)
-    rows = io.BytesIO()
-    np.save(rows, history)
-    write_whole(path / HISTORY, rows.getvalue())
-    sums = {file.relative_to(path).as_posix(): _digest(file) for file in _files(path)}
-    write_whole(path / CHECKSUMS, json.dumps(sums, indent=1).encode())
+    def _tidy(self, kept: list[Checkpoint]) -> None:
+        # The next save clears away what this one could not.
+        with contextlib.suppress(StorageError):
+            self._keep_only(kept)
 
-
-def _files(path: epath.Path) -> Iterator[epath.Path]:
-    for child in path.iterdir():
-        yield from _files(child) if child.is_dir() else [child]
-
-
-def _digest(path: epath.Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-class _OwnArrays(ocp.type_handlers.NumpyHandler):
-    """Orbax takes NumPy arrays to be the same on all hosts, and writes them on the first only."""
-
-    async def _background_serialize(self, values: Any, infos: Any, args: Any = None) -> None:
-        async def write(value: np.ndarray, info: Any, arg: Any) -> None:
-            await info.await_path_creation()
-            spec = tensorstore_utils.build_array_write_spec(
-                info=info,
-                arg=arg,
-                global_shape=value.shape,
-                local_shape=value.shape,
-                dtype=value.dtype,
-                use_ocdbt=True,
-                process_index=jax.process_index(),
-            )
-            await self._open_and_write(value, spec.json, info.ts_context)
-
-        # After a failure the other writes must end too, before the folder is cleared away.
-        for error in await asyncio.gather(*map(write, values, infos, args), return_exceptions=True):
-            if error is not None:
-                raise error
+    def _keep_only(self, kept: list[Checkpoint]) -> None:
+        names = [each.path.name for each in kept]
+        for checkpoint in self.newest_first():
+            if checkpoint.path.name not in names:
+                (checkpoint.path / CHECKSUMS).remove()
+        remove_matching(self.path, NUMBERED, but=names)
+        self.pieces.keep_only([entry for each in kept for entry in each.entries() or []])
 
 
-def _checkpointer() -> Any:
-    """One that waits for its writes, and for no other host."""
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handlers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _OwnArrays(deepcopy_host_arrays=False)),
-        (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
-    )
-    handler = ocp.PyTreeCheckpointHandler(
-        multiprocessing_options=alone, type_handler_registry=handlers
-    )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+def _finish(path: Location, history: np.ndarray, entries: list[Entry]) -> None:
+    stream = io.BytesIO()
+    np.save(stream, history)
+    own = {HISTORY: stream.getvalue(), REPLAY: json.dumps([e._asdict() for e in entries]).encode()}
+    for name, content in own.items():
+        (path / name).write(content)
+    names = [f"{STATE}/{name}" for name in (path / STATE).files()]
+    sums = files.each(lambda name: checksum((path / name).read() or b""), names)
+    listed = dict(zip(names, sums, strict=True)) | {k: checksum(v) for k, v in own.items()}
+    (path / CHECKSUMS).write(json.dumps(listed, indent=1).encode())
+
+
+def _rows_in(checkpoint: Checkpoint) -> int:
+    return 0 if (history := checkpoint.history()) is None else len(history)

@@ -1,25 +1,25 @@
 """The files of a sweep's folder, local or on Google Cloud Storage."""
 
-import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import tomli_w
-from etils import epath
 
 from ecjax.config import parse
-from ecjax.errors import InputError, StorageError
+from ecjax.errors import InputError
+from ecjax.store.files import Location
+from ecjax.store.migrations import FORMAT, migrated
+from ecjax.store.outputs import RECORDS, Outputs
 
-FORMAT = 1
+CONFIG, METRICS, CURVES, REPORT = "config.toml", "metrics.csv", "curves.png", "report.html"
 
 
 @dataclass
 class Manifest:
-    """What sweep.json holds: all that is needed to read or go on with a sweep."""
+    """What sweep.json holds. A field with a default can be added without a new format."""
 
     config: dict[str, Any]
     axes: list[str]
@@ -30,106 +30,93 @@ class Manifest:
     parts: list[dict[str, Any]]
     sittings: list[dict[str, Any]] = field(default_factory=list)
     """Versions and hardware, each time that the sweep was started."""
+    given: dict[str, Any] | None = None
+    """The settings that the user gave, while they still describe the sweep."""
+    code: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    """The fingerprint of each of the user's tasks, networks and noise functions."""
+    x64: bool | None = False
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    """Code and tasks that changed on the way: the `name`, `how`, and the `step` reached by then."""
     finished: bool = False
+    first_format: int = FORMAT
     format: int = FORMAT
+
+    @property
+    def runs(self) -> list[int]:
+        return [run for part in self.parts for run in part["runs"]]
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        text = os.fspath(path)
-        if "://" in text and not text.startswith("gs://"):
-            raise InputError(f"cannot use {text}; give a local folder or a gs:// path")
-        self.name = text
-        # Orbax takes no relative paths.
-        self.path = epath.Path(text) if self.is_remote else epath.Path(text).expanduser().resolve()
+        self.name, self.path = os.fspath(path), Location.of(path)
         self.manifest = self.path / "sweep.json"
-        self.config = self.path / "config.toml"
-        self.metrics = self.path / "metrics.csv"
-        self.curves = self.path / "curves.png"
-        self.report = self.path / "report.html"
-        self.report_files = self.path / "report"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
+        self.records = self.path / RECORDS
+        self.sweep_files = Outputs(self.path, "sweep file", lambda name: True)
+        """config.toml and metrics.csv."""
+        self._spare_manifest = self.records / "sweep.json"
 
-    @property
-    def is_remote(self) -> bool:
-        return self.name.startswith("gs://")
+    def outputs(self, kind: str) -> Outputs:
+        """For what is made from a sweep's results, here or in a folder that holds no sweep."""
+        if not self.manifest.exists():
+            return Outputs(self.path, kind)
+        is_unrecorded = self.read_manifest().first_format == 1
+        return Outputs(self.path, kind, lambda name: is_unrecorded or name in (REPORT, CURVES))
 
     def holds_sweep(self) -> bool:
         """Whether there is a sweep here. Files that a new sweep would overwrite are an error."""
-        if self.path.exists() and not self.path.is_dir():
+        if self.path.is_file():
             raise InputError(f"{self.name} is a file; give a folder")
         if self.manifest.exists():
             return True
-        for own in (self.config, self.metrics, self.curves, self.report, self.checkpoints):
-            if own.exists():
+        for name in (CONFIG, METRICS, CURVES, REPORT, self.checkpoints.name):
+            # A start that was cut short leaves config.toml alone.
+            if (self.path / name).exists() and (name != CONFIG or self._is_config_edited()):
                 raise InputError(
-                    f"{self.name} holds {own.name} but no sweep.json, so ecjax will not write "
+                    f"{self.name} holds {name} but no sweep.json, so ecjax will not write "
                     "there; choose another folder"
                 )
         return False
 
     def read_manifest(self) -> Manifest:
-        if not self.manifest.exists():
+        if (content := self.manifest.read()) is None:
             raise InputError(
                 f"{self.name} holds no sweep; give the folder that `ecjax train` wrote"
             )
+        manifest = self._parsed(content) or self._parsed(self._spare_manifest.read() or b"")
+        if manifest is None:
+            raise InputError(f"{self.manifest} is damaged; restore it from a copy")
+        return manifest
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        content = json.dumps(dataclasses.asdict(manifest), indent=1).encode()
+        for file in (self._spare_manifest, self.manifest):
+            file.write(content)
+
+    def write_settings(self, manifest: Manifest) -> None:
+        self.sweep_files.write({CONFIG: tomli_w.dumps(manifest.config).encode()})
+        self.write_manifest(manifest)
+
+    def edited_config(self) -> parse.Config | None:
+        """config.toml, unless it is absent or known to be as ecjax wrote it."""
+        if (content := (self.path / CONFIG).read()) is None or not self._is_config_edited():
+            return None
+        text = content.decode("utf-8-sig", errors="replace")
+        return parse.from_text(text, str(self.path / CONFIG))
+
+    def _is_config_edited(self) -> bool:
+        return not self.sweep_files.is_intact(CONFIG)
+
+    def _parsed(self, text: bytes) -> Manifest | None:
+        known = {each.name for each in dataclasses.fields(Manifest)}
         try:
-            content = json.loads(self.manifest.read_bytes())
+            content = json.loads(text)
             if content["format"] <= FORMAT:
-                return Manifest(**content)
+                return Manifest(**{k: v for k, v in migrated(content).items() if k in known})
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.manifest} is damaged; restore it from a copy") from None
+            return None
         raise InputError(
             f"{self.name} has format {content['format']}, and this ecjax reads up to {FORMAT}; "
             "upgrade ecjax"
         )
-
-    def write_manifest(self, manifest: Manifest) -> None:
-        write_whole(self.manifest, json.dumps(dataclasses.asdict(manifest), indent=1).encode())
-
-    def write_settings(self, manifest: Manifest) -> None:
-        """Write the manifest, and config.toml from it. A crash never leaves them at odds."""
-        with reporting_failure(self.config):
-            self.config.unlink(missing_ok=True)
-        self.write_manifest(manifest)
-        write_whole(self.config, tomli_w.dumps(manifest.config).encode())
-
-    def read_config(self) -> parse.Config | None:
-        if not self.config.exists():
-            return None
-        text = self.config.read_bytes().decode("utf-8-sig", errors="replace")
-        return parse.from_text(text, str(self.config))
-
-
-def write_files(path: epath.Path, files: dict[str, bytes]) -> None:
-    with reporting_failure(path):
-        path.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_whole(path / name, content)
-
-
-def write_whole(path: epath.Path, content: bytes) -> None:
-    """Replace a file in one step, so that readers and crashes never see half of it."""
-    draft = path.with_name(f".{path.name}.draft")
-    with reporting_failure(path):
-        with draft.open("wb") as file:
-            file.write(content)
-            if "://" not in str(path):
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-
-
-@contextlib.contextmanager
-def reporting_failure(path: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except StorageError:
-        raise
-    # TensorStore reports a full disk as a ValueError.
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or str(error).split(" [")[0]
-        raise StorageError(
-            f"cannot write {path}: {cause}; make room or grant access, then repeat the command"
-        ) from error

@@ -1,20 +1,26 @@
-"""metrics.csv: one row per run and logging point."""
+"""metrics.csv: one row per run and logging point.
 
+It is an output, which users open and edit. So ecjax reads a compressed copy of its own, or else the
+rows in the checkpoints.
+"""
+
+import contextlib
+import io
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import zstandard
 
+from ecjax.config import differences
 from ecjax.errors import InputError
-from ecjax.store.folder import Folder, Manifest, write_whole
+from ecjax.store.checkpoints import PartCheckpoints
+from ecjax.store.folder import METRICS, Folder, Manifest
+from ecjax.store.rows import COLUMNS, COUNTS, ROW
 
-MEASURES = ("train_return", "test_return", "gap_mixture", "gap_greedy", "loss", "mean_q")
-COUNTS = ("episodes", "updates", "invalid_steps", "failed_step")
-COLUMNS = ("run", "step", *MEASURES, *COUNTS, "seconds")
-ROW = np.dtype([(name, np.float64) for name in COLUMNS])
-"""NaN stands for "not measured". Counts stay exact, being far below 2⁵³."""
+OWN_COPY = "metrics.csv.zst"
 
 
 def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.DataFrame:
@@ -26,7 +32,8 @@ def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.Dat
 def with_settings(manifest: Manifest, measured: pd.DataFrame) -> pd.DataFrame:
     """Put each row's swept settings and seed after its `run`."""
     variant, offset = np.divmod(measured["run"].to_numpy(int), manifest.config["seeds"])
-    settings = variant_table(manifest.variants, manifest.axes).iloc[variant].reset_index(drop=True)
+    shown = differences.shown(manifest.variants, manifest.axes, [manifest.given])
+    settings = variant_table(manifest.variants, shown).iloc[variant].reset_index(drop=True)
     settings["seed"] = manifest.config["seed_start"] + offset
     return pd.concat([measured[["run"]], settings, measured.drop(columns="run")], axis=1)
 
@@ -45,14 +52,77 @@ def as_csv(rows: pd.DataFrame) -> bytes:
 
 
 def write(folder: Folder, manifest: Manifest, history: Sequence[np.ndarray]) -> None:
-    write_whole(folder.metrics, as_csv(table(manifest, history)))
+    _write(folder, as_csv(table(manifest, history)))
 
 
-def read(folder: Folder) -> pd.DataFrame:
-    if not folder.metrics.exists():
-        raise InputError(f"{folder.name} has no metrics.csv; `ecjax resume` writes it again")
-    with folder.metrics.open("rb") as file:
-        return pd.read_csv(file, low_memory=False)
+def read(folder: Folder, manifest: Manifest) -> pd.DataFrame:
+    rows = pd.read_csv(io.BytesIO(_true_csv(folder, manifest)), low_memory=False)
+    unmeasured = [name for name in COLUMNS if name not in rows and not name.startswith("gap_")]
+    return rows.assign(**dict.fromkeys(unmeasured, np.nan))
+
+
+def restore(folder: Folder, manifest: Manifest) -> bool:
+    """Write a finished sweep's metrics.csv again if it is gone or changed, and say if it was."""
+    content = _true_csv(folder, manifest)
+    if is_changed := (folder.path / METRICS).read() != content:
+        _write(folder, content)
+    return is_changed
+
+
+def unfinished_runs(manifest: Manifest, rows: Any) -> list[int]:
+    """The runs whose last row is not among these."""
+    lengths = np.array([variant["steps"] for variant in manifest.variants])
+    runs = np.asarray(rows["run"], int)
+    ended = runs[np.asarray(rows["step"]) >= lengths[runs // manifest.config["seeds"]]]
+    return np.setdiff1d(manifest.runs, ended).tolist()
+
+
+def _write(folder: Folder, content: bytes) -> None:
+    (folder.records / OWN_COPY).write(
+        zstandard.ZstdCompressor(1, write_checksum=True).compress(content)
+    )
+    folder.sweep_files.write({METRICS: content})
+
+
+def _true_csv(folder: Folder, manifest: Manifest) -> bytes:
+    with contextlib.suppress(zstandard.ZstdError):
+        return zstandard.decompress((folder.records / OWN_COPY).read() or b"")
+    numbers = [number for number, part in enumerate(manifest.parts) if part["runs"]]
+    found = (PartCheckpoints(folder, number).newest_history() for number in numbers)
+    saved = table(manifest, [history for history in found if history is not None])
+    if not unfinished_runs(manifest, saved):
+        return as_csv(saved)
+    # Format 1 kept no copy, and its metrics.csv may be all that is left, or ahead of the rest.
+    content = (folder.path / METRICS).read() or b""
+    if _extends(content, saved, manifest):
+        return content
+    if manifest.finished and len(saved["run"].unique()) < len(manifest.runs):
+        raise InputError(
+            f"{folder.name} has lost its checkpoints, and {METRICS} is gone or changed; "
+            "restore one of them from a copy"
+        )
+    return as_csv(saved)
+
+
+def _extends(content: bytes, saved: pd.DataFrame, manifest: Manifest) -> bool:
+    """Whether a CSV file is as ecjax writes them, and holds every saved row."""
+    try:
+        rows = pd.read_csv(io.BytesIO(content), low_memory=False)
+        numbers = rows[[name for name in COLUMNS if name in saved]].astype(float)
+        keys = numbers[["run", "step"]].astype(int)
+    except (ValueError, KeyError):
+        return False
+    index = pd.MultiIndex.from_frame(keys)
+    if not (
+        index.is_unique and index.is_monotonic_increasing and keys["run"].isin(manifest.runs).all()
+    ):
+        return False
+    known = saved[numbers.columns].astype(float)
+    found = numbers.set_index(index).reindex(
+        pd.MultiIndex.from_frame(known[["run", "step"]].astype(int))
+    )
+    is_whole = not manifest.finished or not unfinished_runs(manifest, keys)
+    return is_whole and np.allclose(found, known, rtol=1e-7, atol=0, equal_nan=True)
 
 
 def _cell(value: Any) -> Any:

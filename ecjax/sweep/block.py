@@ -13,7 +13,7 @@ import numpy as np
 from ecjax.config.settings import Schedule
 from ecjax.envs import HostEnv, Pool
 from ecjax.errors import InputError
-from ecjax.store.metrics import ROW
+from ecjax.store.rows import ROW
 from ecjax.sweep import hardware, loop, seeding, testing
 from ecjax.sweep.layout import Group, Part
 from ecjax.sweep.numbers import stacked_numbers
@@ -94,7 +94,13 @@ class Block:
 
     @property
     def finished(self) -> bool:
-        return self._logged_cycle >= self.timetable.last
+        is_at_end = self._logged_cycle >= self.timetable.last
+        return is_at_end and (not self._testing or is_tested(self.rows[-1]))
+
+    @property
+    def mark(self) -> tuple[int, ...]:
+        """Differs whenever there is something new to save."""
+        return self.cycle, len(self.rows), self.finished
 
     @property
     def _logged_cycle(self) -> int:
@@ -103,7 +109,9 @@ class Block:
     def advance(self, halted: Callable[[], bool], clock: Callable[[], float]) -> None:
         """Train for a moment, and add a row if one is due. Once `halted`, nothing changes."""
         if self.state is None:
-            self._start()
+            state = self.first_state()
+            with self.lock:
+                self.state = state
         due = self.timetable.next_row(self._logged_cycle, self._testing)
         if self.cycle < due and not halted():
             self._train(due, halted)
@@ -121,14 +129,13 @@ class Block:
             self._pool.close()
         self.state = self._pool = self._stages = None
 
-    def _start(self) -> None:
+    def first_state(self) -> loop.State:
         device, memory_device = self.placement.device, self.placement.memory_device
         state = self.program.init(device, self._device_seeds, self._numbers)
         if self.program.stages.replay is not None:
             seeds = jax.device_put(self._device_seeds, memory_device)
             state = state._replace(memory=self.program.init_memory(memory_device, seeds))
-        with self.lock:
-            self.state = state
+        return state
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -193,16 +200,27 @@ class Block:
                 each = [seeding.training_seeds(seed, count, self.cycle) for seed in self._seeds]
                 self._pool = self.group.env.open(np.ravel(each).tolist(), self.placement.threads)
             devices = self.placement.device, self.placement.memory_device
-            self._stages = HostStages(self.program, *devices, self._pool, self._numbers)
+            self._stages = HostStages(
+                self.program, *devices, self._pool, self._numbers, self.part.overlap
+            )
         deadline, overlap = time.perf_counter() + TURN_SECONDS, self.part.overlap
+        failure = None
         with self._changing():
-            while self.cycle < due and time.perf_counter() < deadline and not halted():
-                assert self.state is not None
-                earned_in = self.cycle - overlap
-                bout = self.group.cadence.bout(earned_in) if self._is_accelerated else None
-                self.state = loop.cycle(self._stages, self.state, self._numbers, overlap, bout)
-                self.cycle += 1
+            try:
+                while self.cycle < due and time.perf_counter() < deadline and not halted():
+                    assert self.state is not None
+                    earned_in = self.cycle - overlap
+                    bout = self.group.cadence.bout(earned_in) if self._is_accelerated else None
+                    self.state = loop.cycle(self._stages, self.state, self._numbers, overlap, bout)
+                    self.cycle += 1
+            except BaseException as error:
+                # A simulator fails before its cycle has given any of the state away.
+                if any(leaf.is_deleted() for leaf in jax.tree.leaves(self.state)):
+                    raise
+                failure = error
             jax.block_until_ready(self.state)
+        if failure is not None:
+            raise failure
 
     def _measure(self, halted: Callable[[], bool], clock: Callable[[], float]) -> None:
         assert self.state is not None
@@ -212,6 +230,12 @@ class Block:
             subjects = testing.Subjects(self._seeds, state.learner, self._numbers)
             step, threads = cycle * self.timetable.steps_per_cycle, self.placement.threads
             returns = testing.mean_returns(self.group, subjects, step, device, threads, halted)
+        if cycle == self._logged_cycle:
+            # The sweep was shortened to this row, which lacks only its test.
+            with self._changing():
+                if not halted():
+                    self.rows[-1] = _with_test(self.rows[-1], returns)
+            return
         readings, zeros = self.program.read(device, state.learner, state.tally, self._numbers)
         ahead = self._chunks_ahead(self.timetable.next_row(cycle, self._testing))
         # Exact gaps can take long, so a save waits for them only where that keeps a device busy.
@@ -230,6 +254,8 @@ class Block:
         counts, is_finite, policies = jax.device_get(readings)
         totals, steps_per_cycle = counts.totals, self.timetable.steps_per_cycle
         if totals.bad_noise is not None and totals.bad_noise.any():
+            # What it has learned since its last save is wrong.
+            self.is_sound = False
             raise InputError(self.group.recipe.user.noise_complaint)
         row = np.full(self.part.block_size, np.nan, ROW)
         row["step"] = cycle * steps_per_cycle
@@ -257,6 +283,20 @@ class Block:
         row["run"], row["seconds"] = self.runs, clock()
         _carry_on(row, self.rows[-1] if self.rows else None)
         return row
+
+
+def is_tested(rows: np.ndarray) -> bool:
+    """Whether each of these rows has its test, or needs none because its run has failed."""
+    return not np.any(np.isnan(rows["test_return"]) & np.isnan(rows["failed_step"]))
+
+
+def _with_test(row: np.ndarray, returns: Any) -> np.ndarray:
+    row = row.copy()
+    row["test_return"] = returns[: len(row)]
+    failed = np.where(np.isfinite(row["test_return"]), np.nan, row["step"])
+    row["failed_step"] = np.fmin(row["failed_step"], failed)
+    _carry_on(row, None)
+    return row
 
 
 def _carry_on(row: np.ndarray, previous: np.ndarray | None) -> None:

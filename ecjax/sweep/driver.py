@@ -9,65 +9,37 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ecjax.errors import Stopped
+from ecjax.errors import Stopped, StorageError, describe
+from ecjax.messages import say
+from ecjax.platforms import host_device
 from ecjax.store import metrics
-from ecjax.store.checkpoints import HISTORY, PartCheckpoints
-from ecjax.store.folder import Folder, Manifest
-from ecjax.sweep import memory, signals, snapshot
-from ecjax.sweep.block import Block, Placement, Timetable
+from ecjax.store.checkpoints import PartCheckpoints
+from ecjax.store.folder import METRICS, Folder, Manifest
+from ecjax.sweep import memory, signals
+from ecjax.sweep.block import Block, Placement
 from ecjax.sweep.compiling import side_by_side
-from ecjax.sweep.hardware import Hardware, host_device
+from ecjax.sweep.hardware import Hardware
+from ecjax.sweep.job import Job
 from ecjax.sweep.layout import Group, Part
 from ecjax.sweep.live import Feed
 from ecjax.sweep.plan import Plan
-from ecjax.sweep.progress import Progress, say
-from ecjax.sweep.team import Team
+from ecjax.sweep.progress import Progress
+from ecjax.sweep.team import Team, failure_from
 
 CHECKPOINT_SECONDS = 600.0
 SAVING_SHARE = 0.03
+# About what a slow disk takes in two seconds, which bounds the save after a signal.
+UNSAVED_BYTES = 400 * 2**20
 METRICS_SECONDS = 10.0
 METRICS_SHARE = 0.02
 TICK_SECONDS = 0.1
-
-
-@dataclass(eq=False)
-class Job:
-    """A part, waiting for room, at work on a device, or finished."""
-
-    number: int
-    part: Part
-    group: Group
-    checkpoints: PartCheckpoints
-    history: np.ndarray = field(default_factory=lambda: np.empty(0, metrics.ROW))
-    """As last saved. While the part is at work, its blocks hold newer rows."""
-    blocks: list[Block] = field(default_factory=list)
-    saved: list[tuple[int, int]] = field(default_factory=list)
-    needs: list[memory.Need] = field(default_factory=list)
-
-    @property
-    def steps_per_run(self) -> int:
-        timetable = Timetable(self.group.schedule, self.group.recipe.steps_per_cycle)
-        return timetable.last * timetable.steps_per_cycle
-
-    @property
-    def steps_done(self) -> int:
-        if self.blocks:
-            cycles = sum(block.cycle * len(block.runs) for block in self.blocks)
-            return cycles * self.group.recipe.steps_per_cycle
-        return int(self.history["step"].max(initial=0)) * len(self.part.runs)
-
-    @property
-    def marks(self) -> list[tuple[int, int]]:
-        return [(block.cycle, len(block.rows)) for block in self.blocks]
-
-    def is_finished(self) -> bool:
-        return np.count_nonzero(self.history["step"] >= self.steps_per_run) == len(self.part.runs)
+# NFS may hide another host's new files for a minute.
+VISIBLE_SECONDS = 90.0
 
 
 class Shortage(NamedTuple):
@@ -107,71 +79,92 @@ class Driver:
         self._busy: dict[futures.Future[None], Block] = {}
         self._halt = threading.Event()
         self._signal = 0
+        self._failures: list[BaseException] = []
         self._began, self._last_save = began, time.monotonic()
         self._next_metrics = self._last_save
         self._out_of_memory: list[int] = []
         """The bytes that devices held when they ran out."""
-        self._save_round = 0
+        self._save_round, self._save_seconds = 0, 0.0
+
+    def find_checkpoints(self) -> int:
+        """Refuse a sweep that cannot go on, before anything is written. Gives the step reached."""
+        for job in self._own:
+            job.find_checkpoint(self._plan.machine.retrain_lost)
+        if any(self._team.pool("lost", [job.is_lost for job in self._own])) and self._team.leads:
+            self._folder.sweep_files.keep(METRICS)
+        self._waiting = [job for job in self._own if not job.is_finished()]
+        self._began -= max((job.history["seconds"].max(initial=0) for job in self._own), default=0)
+        steps = [max(job.saved_cycles) * job.timetable.steps_per_cycle for job in self._own]
+        return max(self._team.pool("reached", steps))
 
     def run(self, show_progress: bool) -> Shortage | None:
-        """Train until all runs are finished or memory is short. A signal raises `Stopped`.
+        """Train until all runs are finished or memory is short.
 
-        In each case, all that can be saved has been.
+        This is the one way out of training. A signal, an exception or a failure on another host
+        is raised only once all that can be saved has been.
         """
-        self._find_checkpoints()
-        if too_large := self._team.pool("too large", self._size_up()):
+        team = self._team
+        for job in self._own:
+            self._feed.restore(job.history)
+        if too_large := team.pool("too large", self._size_up()):
             return Shortage(too_large, None)
         total = sum(job.steps_per_run * len(job.part.runs) for job in self._jobs)
-        done = sum(self._team.gather("began", self._steps_done()))
-        progress = Progress(total, done, show_progress and self._team.leads)
+        done = sum(team.gather("began", self._steps_done()))
         threads = futures.ThreadPoolExecutor(self._hardware.workers // self._hardware.hosts)
-        try:
-            with signals.hearing(self._hear), contextlib.closing(progress):
-                with self._surviving_shortage():
-                    self._work(threads, progress)
-                self._halt.set()
-                for job in itertools.chain(*self._resident.values()):
-                    with self._surviving_shortage():
-                        self._save(job)
-                self._pass_on(now=True)
-                heard = max(self._team.gather("saved", self._signal))
-                failed_at = self._team.pool("failed at", self._out_of_memory)
-                self._team.decide("metrics", self._write_metrics)
-        finally:
+        with signals.hearing(self._hear):
+            progress = Progress(total, done, show_progress and team.leads)
+            with self._surviving():
+                self._work(threads, progress)
             # A thread that is still compiling or testing will change nothing.
             self._halt.set()
             threads.shutdown(wait=False)
-        if heard:
-            raise Stopped(heard)
+            self._save_resident()
+            progress.close()
+            with self._surviving():
+                self._pass_on(now=True)
+            failed_at = self._leave()
         if not failed_at:
             return None
         futures.wait(self._busy)
         for job in self._own:
-            for block in job.blocks:
-                block.close()
+            job.close()
         return Shortage([], min(failed_at))
 
+    def _leave(self) -> list[int]:
+        """Write the metrics once all hosts have saved, and raise what stopped any of them."""
+        team, own = self._team, self._failures
+        note = {"signal": self._signal, "failed at": self._out_of_memory}
+        notes = team.gather("saved", note | {"failure": own and team.account_of(own[0])}, True)
+        failures = own or [failure_from(note["failure"]) for note in notes if note["failure"]]
+        heard = max(note["signal"] for note in notes)
+        failed_at = [held for note in notes for held in note["failed at"]]
+        if not failures:
+            team.decide("metrics", lambda: self._write_metrics(not heard and not failed_at))
+        elif team.leads:
+            with self._surviving():
+                self._write_metrics()
+        for text in dict.fromkeys(map(describe, own[1:])):
+            if text != describe(failures[0]):
+                say(f"Also: {text}")
+        if failures:
+            raise failures[0]
+        if heard:
+            raise Stopped(heard)
+        return failed_at
+
     @contextlib.contextmanager
-    def _surviving_shortage(self) -> Iterator[None]:
+    def _surviving(self) -> Iterator[None]:
+        """Note a failure, and have all hosts stop for it."""
         try:
             yield
-        except Exception as error:
-            if not memory.ran_out(error):
-                raise
-            loads = (
-                memory.load(self._needs_on(device), self._hardware) for device in self._resident
-            )
-            self._out_of_memory.append(max(load[0] for load in loads))
-            self._team.post("out of memory", True)
-
-    def _find_checkpoints(self) -> None:
-        for job in self._own:
-            if checkpoint := job.checkpoints.find_latest(say):
-                job.history = checkpoint.history()
-                self._feed.restore(job.history)
-            if not job.is_finished():
-                self._waiting.append(job)
-        self._began -= max((job.history["seconds"].max(initial=0) for job in self._own), default=0)
+        except BaseException as error:
+            if memory.ran_out(error):
+                loads = (memory.load(self._needs_on(d), self._hardware) for d in self._resident)
+                self._out_of_memory.append(max(load[0] for load in loads))
+            else:
+                self._failures.append(error)
+            self._halt.set()
+            self._team.post("stop", True)
 
     def _size_up(self) -> list[int]:
         """Compile for the unfinished parts, and name those that do not fit on a device."""
@@ -191,12 +184,10 @@ class Driver:
         team = self._team
         while True:
             if self._signal:
-                team.post("stop", self._signal)
-            if stops := team.notes("stop"):
-                self._signal = stops[0]
+                team.post("stop", True)
+            if team.notes("stop"):
                 return
-            if team.notes("out of memory"):
-                return
+            team.check()
             self._admit()
             team.post("steps", self._steps_done())
             team.post("idle", not self._waiting and not any(self._resident.values()))
@@ -221,16 +212,10 @@ class Driver:
     def _pass_on(self, now: bool = False) -> None:
         for block in self._busy.values() if now else ():
             self._feed.add(block.take_news())
-        try:
-            self._feed.flush(now)
-        except BaseException:
-            # A tracker's fault must not cost any training.
-            self._halt.set()
-            self._save_resident()
-            raise
+        self._feed.flush(now)
 
     def _hear(self, number: int) -> None:
-        self._signal = number
+        self._signal = self._signal or number
         self._halt.set()
 
     def _steps_done(self) -> int:
@@ -238,6 +223,9 @@ class Driver:
 
     def _needs_on(self, device: Any) -> list[memory.Need]:
         return [need for job in self._resident[device] for need in job.needs]
+
+    def _at_work(self) -> list[Job]:
+        return list(itertools.chain(*self._resident.values()))
 
     def _admit(self) -> None:
         """Start waiting parts, in order, while some device has room for the next."""
@@ -258,13 +246,8 @@ class Driver:
             count, hardware.device_count * (1 if hardware.accelerated else hardware.slots)
         )
         memory_device = host_device() if job.part.host_replay else device
-        placement = Placement(device, memory_device, max(hardware.cores // at_once, 1))
         self._resident[device].append(job)
-        blocks = [Block(self._plan, job.group, job.part, r, placement) for r in job.part.blocks]
-        if job.checkpoints.latest:
-            snapshot.restore(blocks, job.checkpoints.latest)
-        job.blocks = blocks
-        job.saved = job.marks
+        job.start(self._plan, Placement(device, memory_device, max(hardware.cores // at_once, 1)))
 
     def _hand_out(self, threads: futures.Executor) -> None:
         """Give each free slot the block that is furthest behind."""
@@ -282,56 +265,63 @@ class Driver:
         for jobs in self._resident.values():
             for job in [job for job in jobs if all(block.finished for block in job.blocks)]:
                 self._save(job)
-                for block in job.blocks:
-                    block.close()
-                job.blocks = []
+                job.close()
                 jobs.remove(job)
 
     def _save_if_due(self) -> None:
-        if self._team.leads:
-            slowest = max(self._team.notes("save_seconds"), default=0.0)
+        team = self._team
+        if team.leads:
+            slowest = max(team.notes("save_seconds"), default=0.0)
             default = max(CHECKPOINT_SECONDS, slowest / SAVING_SHARE)
             interval = self._plan.machine.checkpoint_seconds or default
             if time.monotonic() - self._last_save >= interval:
-                self._team.post("save", self._save_round + 1)
-        if (called := max(self._team.notes("save"), default=0)) > self._save_round:
+                team.post("save", self._save_round + 1)
+        called = max(team.notes("save"), default=0)
+        if called > self._save_round or self._is_much_unsaved():
             began = time.monotonic()
             self._save_resident()
             self._save_round, self._last_save = called, time.monotonic()
-            self._team.post("save_seconds", self._last_save - began)
+            self._save_seconds = self._last_save - began
+            team.post("save_seconds", self._save_seconds)
+
+    def _is_much_unsaved(self) -> bool:
+        jobs = self._at_work()
+        unsaved = [job.unsaved for job in jobs]
+        # Each save writes the rest of the state too, which should stay the smaller share.
+        rest = sum(job.group.footprint().state * len(job.part.runs) for job in jobs)
+        much = max(UNSAVED_BYTES, 4 * rest)
+        is_cheap = self._save_seconds < SAVING_SHARE * (time.monotonic() - self._last_save)
+        # A slot that is filled for the first time must be written some time, so now costs nothing.
+        return sum(each.written if is_cheap else each.filled for each in unsaved) > much
 
     def _save_resident(self) -> None:
-        for jobs in self._resident.values():
-            for job in jobs:
+        """One part's failure does not keep the others from being saved."""
+        for job in self._at_work():
+            with self._surviving():
                 self._save(job)
 
     def _save(self, job: Job) -> None:
-        with contextlib.ExitStack() as paused:
-            for block in job.blocks:
-                paused.enter_context(block.lock)
-            if job.marks != job.saved and all(block.is_sound for block in job.blocks):
-                self._check_hold()
-                history = snapshot.history(job.blocks)
-                job.checkpoints.save(snapshot.items(job.blocks), history)
-                job.history, job.saved = history, job.marks
-
-    def _write_metrics(self) -> None:
-        began = time.monotonic()
-        for job in self._jobs:
-            if job not in self._own:
-                job.history = _others_history(job)
-        rows = [snapshot.history(job.blocks) if job.blocks else job.history for job in self._jobs]
         self._check_hold()
-        metrics.write(self._folder, self._manifest, rows)
+        job.save()
+
+    def _write_metrics(self, is_final: bool = False) -> None:
+        began = time.monotonic()
+        while True:
+            for job in self._jobs:
+                if job not in self._own and not job.is_finished():
+                    # Its owner may be pruning it.
+                    found = job.checkpoints.newest_history()
+                    job.history = job.history if found is None else found
+            rows = np.concatenate([job.rows for job in self._jobs])
+            if not is_final or not (lacking := metrics.unfinished_runs(self._manifest, rows)):
+                break
+            if time.monotonic() - began > VISIBLE_SECONDS:
+                raise StorageError(
+                    f"the last rows of run {lacking[0]} cannot be seen in {self._folder.name}; "
+                    "give all hosts a folder that they share, then repeat the command"
+                )
+            time.sleep(1)
+        self._check_hold()
+        metrics.write(self._folder, self._manifest, [rows])
         now = time.monotonic()
         self._next_metrics = now + max(METRICS_SECONDS, (now - began) / METRICS_SHARE)
-
-
-def _others_history(job: Job) -> np.ndarray:
-    """Another host's rows, as of its last checkpoint."""
-    for checkpoint in job.checkpoints.newest_first():
-        # Its owner may prune it at any moment.
-        with contextlib.suppress(OSError):
-            if checkpoint.is_sound(only=[HISTORY]):
-                return checkpoint.history()
-    return job.history

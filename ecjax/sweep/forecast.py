@@ -12,8 +12,8 @@ from ecjax.sweep import hardware as machine
 from ecjax.sweep.hardware import Hardware
 from ecjax.sweep.plan import make_plan
 
-# A checkpoint is written before the older of the two kept ones is removed.
-CHECKPOINTS_ON_DISK = 3
+# Three checkpoints stand while a new one is written, and the replay that they share has a spare.
+CHECKPOINTS_ON_DISK = 4
 UNLIMITED = 2**60
 
 
@@ -73,7 +73,7 @@ def describe(
         f"{_size(hardware.budget[0])} usable on each",
         f"Memory for all runs: {_size(on_device)} on devices, {_size(on_host)} on hosts",
         f"Waves: {math.ceil(_fillings(needs, hardware) / hardware.devices)}",
-        f"Disk: at most {_size(CHECKPOINTS_ON_DISK * disk)} of checkpoints, before compression",
+        f"Disk: up to about {_size(CHECKPOINTS_ON_DISK * disk)} of checkpoints, before compression",
     ]
     if card:
         return "\n".join([*lines, *costs])

@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import platform
+import re
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +16,7 @@ import psutil
 
 import ecjax
 from ecjax.errors import InputError
-from ecjax.sweep.progress import say
+from ecjax.messages import say
 
 # The rest is left for compiling and saving.
 USABLE_HOST_SHARE = 0.8
@@ -25,6 +26,7 @@ SHARE_AFTER_RUNNING_OUT = 0.6
 ACCELERATOR_SLOTS = 2
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 DEVICE_FILES = Path("/dev")
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class Kind(NamedTuple):
@@ -100,13 +102,11 @@ def is_accelerator(device: Any) -> bool:
     return device.platform != "cpu"
 
 
-def host_device() -> Any:
-    return jax.local_devices(backend="cpu")[0]
-
-
-def detect(memory_gb: float | None = None) -> Hardware:
+def detect(memory_gb: float | None = None, sharing: int = 1) -> Hardware:
+    """`sharing` is the number of the sweep's processes on this host."""
     devices = jax.local_devices()
-    first, host_bytes = devices[0], free_host_bytes()
+    tasks = _slurm_number("STEP_TASKS_PER_NODE") or _slurm_number("NTASKS_PER_NODE")
+    first, host_bytes = devices[0], free_host_bytes() // max(sharing, tasks)
     device_bytes = int(memory_gb * 1e9) if memory_gb else host_bytes // len(devices)
     if stats := is_accelerator(first) and first.memory_stats():
         device_bytes = (
@@ -154,15 +154,21 @@ def refuse_fallback() -> None:
 def usable_cores() -> int:
     """The cores of this job, which a scheduler or a container may hold below the machine's."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
-    limits.append(int(os.environ.get("SLURM_CPUS_PER_TASK", 0)))
-    limits += [math.ceil(int(quota) / int(period)) for quota, period in _cgroup_limits("cpu.max")]
+    limits.append(_slurm_number("CPUS_PER_TASK"))
+    quotas = _cgroup_limits("", "cpu.max") + _cgroup_limits(
+        "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+    )
+    limits += [math.ceil(quota / period) for quota, period in quotas]
     return min(limit for limit in limits if limit)
 
 
 def free_host_bytes() -> int:
+    """What is free on this host, within the limits of the job or container."""
+    found = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
+    by_cpu = _slurm_number("MEM_PER_CPU") * _slurm_number("CPUS_ON_NODE")
+    limits = [limit for (limit,) in found] + [2**20 * (_slurm_number("MEM_PER_NODE") or by_cpu)]
     own = psutil.Process().memory_info().rss
-    limits = [int(limit) - own for (limit,) in _cgroup_limits("memory.max")]
-    return min([psutil.virtual_memory().available, *limits])
+    return min([psutil.virtual_memory().available, *(limit - own for limit in limits if limit)])
 
 
 def describe(hardware: Hardware) -> dict[str, Any]:
@@ -180,11 +186,25 @@ def describe(hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def _cgroup_limits(name: str) -> list[list[str]]:
-    """The limits set in this process's control group and those above it."""
-    membership = Path("/proc/self/cgroup")
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    groups = [Path(line[4:]) for line in lines if line.startswith("0::/")]
-    files = [Path("/sys/fs/cgroup", up, name) for group in groups for up in (group, *group.parents)]
-    values = [file.read_text().split() for file in files if file.exists()]
-    return [value for value in values if value[0] != "max"]
+def _slurm_number(name: str) -> int:
+    """The largest, where Slurm lists one per node, as in "4(x2),3". Zero if it is unset."""
+    return max(
+        map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get(f"SLURM_{name}", ""))), default=0
+    )
+
+
+def _cgroup_limits(controller: str, *names: str) -> list[list[int]]:
+    """The limits set in this process's control group and those above it.
+
+    Version 1 has a tree per controller. Version 2 has one, whose controller is "".
+    """
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    memberships = (line.split(":", 2) for line in lines)
+    groups = [Path(path[1:]) for _, own, path in memberships if controller in own.split(",")]
+    folders = [CGROUPS / controller / up for group in groups for up in (group, *group.parents)]
+    values = [
+        [word for name in names for word in (folder / name).read_text().split()]
+        for folder in folders
+        if (folder / names[0]).exists()
+    ]
+    return [list(map(int, value)) for value in values if value[0] not in ("max", "-1")]

@@ -2,29 +2,26 @@
 
 import contextlib
 import dataclasses
-import datetime
 import functools
-import hashlib
-import json
-import re
+import socket
 import time
 from collections.abc import Callable
 from typing import Any
 
-from ecjax import plugins
 from ecjax.config import parse
-from ecjax.config.parse import OBJECT_PREFIX, TAKES_FUNCTIONS, TAKES_OBJECTS, Config
-from ecjax.config.settings import SETTINGS, Machine
+from ecjax.config.parse import OBJECT_PREFIX, Config
+from ecjax.config.settings import Machine, section_of
 from ecjax.envs import HostEnv
-from ecjax.errors import InputError
-from ecjax.store import lock
+from ecjax.errors import InputError, StorageError
+from ecjax.messages import say
+from ecjax.store import lock, metrics
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
+from ecjax.sweep import driver, layout, live, provenance, repeating, splitting
 from ecjax.sweep import hardware as machine
-from ecjax.sweep import layout, live, signals, splitting
 from ecjax.sweep.driver import Driver, Shortage
-from ecjax.sweep.plan import Plan, is_brax_body, make_plan
-from ecjax.sweep.progress import say
+from ecjax.sweep.plan import Plan, make_plan
+from ecjax.sweep.repeating import Tried
 from ecjax.sweep.saved import config_of
 from ecjax.sweep.team import Team
 
@@ -40,228 +37,261 @@ class Watch:
 
 
 def train(config: Config, out: str | None, watch: Watch) -> Folder:
-    plan, team = make_plan(config), Team()
-    plan = _as_first_planned(plan, config, out)
-    folder = Folder(out or team.decide("name", lambda: default_folder(plan)))
+    team = Team()
+    with team.working():
+        fresh = functools.cache(lambda: Tried.of(make_plan(config)))
+        folder = Folder(
+            out or team.decide("name", lambda: repeating.default_folder(config, fresh()))
+        )
+        found = team.decide("found", lambda: _as_note(_manifest_in(folder)))
+        begun = found and repeating.as_begun(config, Manifest(**found))
+        tried = Tried.of(begun) if begun else fresh()
+        if begun and team.leads:
+            with contextlib.suppress(InputError):
+                if kept := repeating.kept_defaults(Manifest(**found), make_plan(config)):
+                    say(f"{folder.name} keeps the defaults that it began with: {kept}.")
 
-    def check(manifest: Manifest) -> None:
-        _refuse_changes(folder, manifest, plan.config)
-        _refuse_changed_maps(folder, manifest, plan)
-        if any(name.startswith(OBJECT_PREFIX) for name in plan.config.objects):
-            raise InputError(
-                f"{folder.name} holds a sweep of Python objects, which may have changed since; "
-                "choose another folder, or pass them to ecjax.resume"
-            )
+        def check(manifest: Manifest) -> None:
+            repeating.refuse_changes(folder, manifest, tried.plan.config)
+            repeating.refuse_changed_maps(folder, manifest, tried.plan)
+            _refuse_old_results(folder, manifest, tried)
 
-    _run(plan, folder, team, check, watch)
+        _Launch(tried, folder, team, watch, check, repeating.given_settings(config)).run()
     return folder
 
 
 def resume(folder: Folder, changes: Config, watch: Watch) -> None:
     """Go on with a sweep. `changes` may hold `steps`, `Machine` settings and Python objects."""
-    manifest = folder.read_manifest()
-    saved = config_of(manifest)
-    if (edited := folder.read_config()) is not None:
-        _refuse_changes(folder, manifest, edited)
-    config = saved.overridden_by(changes)
-    if "steps" in changes.axes:
-        _check_extension(manifest, changes.axes["steps"])
+    team = Team()
+    with team.working():
+        manifest = Manifest(**team.decide("found", lambda: _as_note(folder.read_manifest())))
+        saved = config_of(manifest)
+        if team.leads and (edited := folder.edited_config()) is not None:
+            repeating.refuse_changes(folder, manifest, edited)
+        if "steps" in changes.axes and (len(changes.axes["steps"]) > 1 or "steps" in manifest.axes):
+            raise InputError("a sweep over steps cannot be extended; start a new sweep")
+        kept = {name: values for name, values in changes.axes.items() if name != "steps"}
+        repeating.refuse_changes(folder, manifest, saved.overridden_by(Config(kept)))
 
-    def check(current: Manifest) -> None:
-        if current.config != manifest.config:
-            raise InputError(f"{folder.name} was changed by another process; try again")
-        kept = {name: v for name, v in changes.axes.items() if name != "steps"}
-        _refuse_changes(folder, current, saved.overridden_by(Config(kept)))
+        def check(current: Manifest) -> None:
+            if current.config != manifest.config:
+                raise InputError(f"{folder.name} was changed by another process; try again")
 
-    check(manifest)
-    if _is_complete(folder, manifest, config):
-        _say_finished(folder, watch.progress)
-    else:
-        _run(make_plan(config), folder, Team(), check, watch)
-
-
-def default_folder(plan: Plan) -> str:
-    """Named after the settings, so that repeating a command finds its sweep again."""
-    first = plan.variants[0].settings["env"].rpartition("/")[2]
-    maps = [variant.env.details.get("map") for variant in plan.variants]
-    identity = json.dumps([plan.config.as_table(), maps]).encode()
-    tag = hashlib.sha256(identity).hexdigest()[:8]
-    roles = TAKES_OBJECTS + TAKES_FUNCTIONS
-    names = (variant.settings.get(role) for variant in plan.variants for role in roles)
-    if any(map(plugins.is_reference, names)) or any(v.env.users_code for v in plan.variants):
-        # The user's code can change under the same name.
-        tag = datetime.datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    return f"runs/{re.sub(r'[^A-Za-z0-9.-]+', '_', first)}-{tag}"
+        config = saved.overridden_by(changes)
+        # Results are shown without the task, which need not be installed.
+        if team.decide("complete", lambda: _is_complete(folder, manifest, config)):
+            team.decide("shown", lambda: _show_finished(folder, manifest, watch))
+            return
+        plan = make_plan(config, as_format_1=manifest.first_format == 1)
+        _Launch(Tried.of(plan), folder, team, watch, check, None).run()
 
 
-def _as_first_planned(plan: Plan, config: Config, out: str | None) -> Plan:
-    """A sweep that was begun with one Brax environment per run by default goes on that way."""
-    if not any(is_brax_body(variant.env) for variant in plan.variants):
-        return plan
-    with contextlib.suppress(InputError):
-        former = make_plan(config, as_format_1=True)
-        found = Folder(out or default_folder(former)).read_manifest()
-        began_with = found.sittings[0]["versions"]["ecjax"]
-        if began_with in ("0.1.0", "0.2.0") and found.config == former.config.as_table():
-            return former
-    return plan
+class _Launch:
+    """`check` refuses a sweep that is not this one. `given` is recorded if the sweep is new."""
 
+    def __init__(
+        self,
+        tried: Tried,
+        folder: Folder,
+        team: Team,
+        watch: Watch,
+        check: Callable[[Manifest], None],
+        given: dict[str, Any] | None,
+    ) -> None:
+        self._tried, self._plan, self._groups = tried, tried.plan, tried.groups
+        self._folder, self._team, self._watch = folder, team, watch
+        self._check, self._given = check, given
+        self._began = time.monotonic()
+        self._held = contextlib.ExitStack()
+        # Only the leader holds the folder.
+        self._check_hold: Callable[[], None] = lambda: None
+        self._found: Manifest | None = None
+        if self._plan.machine.tensorboard:
+            live.check_tensorboard(folder)
+        machine.refuse_fallback()
+        sharing = team.gather("host", socket.gethostname()).count(socket.gethostname())
+        own = machine.detect(self._plan.machine.memory_gb, sharing)
+        # Any part may fall to any host.
+        least = {n: min(team.gather(n, getattr(own, n))) for n in ("device_bytes", "host_bytes")}
+        self._hardware = dataclasses.replace(own, **least)
 
-def _run(
-    plan: Plan, folder: Folder, team: Team, check: Callable[[Manifest], None], watch: Watch
-) -> None:
-    progress = watch.progress
-    if plan.machine.tensorboard:
-        live.check_tensorboard(folder)
-    machine.refuse_fallback()
-    groups, began = layout.find_groups(plan), time.monotonic()
-    hardware = machine.detect(plan.machine.memory_gb)
-    # Any part may fall to any host.
-    least = {n: min(team.gather(n, getattr(hardware, n))) for n in ("device_bytes", "host_bytes")}
-    hardware = dataclasses.replace(hardware, **least)
-    check_hold: Callable[[], None] = lambda: None  # noqa: E731 (only the leader holds the folder)
+    def run(self) -> None:
+        team = self._team
+        with self._held:
+            if (taken := team.decide("folder", self._take_folder)) is None:
+                return
+            manifest = Manifest(**taken)
+            sweep = self._driver(manifest)
+            step = sweep.find_checkpoints()
+            manifest = Manifest(**team.decide("begun", lambda: self._begin(manifest, step)))
+            self._await(manifest)
+            rounds = 0
+            while (shortage := sweep.run(self._watch.progress)) is not None:
+                rounds, self._began = rounds + 1, time.monotonic()
+                team.begin_round(rounds)
+                if shortage.failed_at is not None:
+                    self._hardware = self._hardware.after_running_out(shortage.failed_at)
+                make_room = functools.partial(self._make_room, manifest, shortage)
+                manifest = Manifest(**team.decide("layout", make_room))
+                sweep = self._driver(manifest)
+                sweep.find_checkpoints()
+            team.decide("finished", lambda: self._wrap_up(manifest))
 
-    @functools.cache
-    def new_manifest() -> Manifest:
-        # What is plainly too large is refused at once.
-        layout.lay_out(plan, groups, hardware.without_compiler)
-        if progress:
-            say(f"Compiling for {hardware.name}")
-        parts = layout.lay_out(plan, groups, hardware)
-        return _manifest(plan, [dataclasses.asdict(part) for part in parts])
+    def _driver(self, manifest: Manifest) -> Driver:
+        plan, folder = self._plan, self._folder
+        feed = live.Feed(folder, manifest, plan.machine.tensorboard, self._watch.callback)
+        place = folder, manifest, self._hardware, self._team, self._check_hold
+        return Driver(plan, self._groups, *place, feed, self._began)
 
-    def prepare() -> Manifest | None:
-        """The manifest to work under, or None if nothing is left to do."""
-        if not folder.holds_sweep():
-            return new_manifest()
-        found = folder.read_manifest()
-        check(found)
-        if _is_complete(folder, found, plan.config):
-            return None
-        if found.finished and not all(
-            PartCheckpoints(folder, number).newest_first()
-            for number, part in enumerate(found.parts)
-            if part["runs"]
-        ):
-            raise InputError(f"{folder.name} has lost its checkpoints; start a new sweep")
-        history: dict[str, Any] = {"environments": found.environments, "sittings": found.sittings}
-        # The layout is kept only for the checkpoints' sake.
-        parts = found.parts if folder.checkpoints.exists() else new_manifest().parts
-        return dataclasses.replace(_manifest(plan, parts), **history)
-
-    def take_folder() -> dict[str, Any] | None:
-        nonlocal check_hold
+    def _take_folder(self) -> dict[str, Any] | None:
         # Once to refuse bad input before anything is written, and again under the lock.
-        if prepare() is None:
+        if self._prepare() is None:
             return None
-        check_hold = stack.enter_context(lock.hold(folder))
-        if (manifest := prepare()) is None:
+        self._check_hold = self._held.enter_context(lock.hold(self._folder))
+        return _as_note(self._prepare())
+
+    def _prepare(self) -> Manifest | None:
+        """The manifest to work under, or None if nothing is left to do."""
+        folder, plan = self._folder, self._plan
+        self._found = found = _manifest_in(folder)
+        if found is None:
+            return describe(plan, self._new_parts, given=self._given, code=self._tried.code)
+        self._check(found)
+        accepted = plan.machine.accept_changed_code
+        provenance.refuse_changes(folder, found, self._tried.code, accepted)
+        if _is_complete(folder, found, plan.config):
+            _show_finished(folder, found, self._watch)
             return None
-        manifest.sittings.append(_sitting(plan, hardware, resumed=bool(manifest.sittings)))
-        folder.write_settings(manifest)
+        has_trained = found.finished or any(
+            each.was_saved() for each in _checkpoints(folder, found)
+        )
+        if found.finished and not (folder.checkpoints.exists() or plan.machine.retrain_lost):
+            raise InputError(f"{folder.name} has lost its checkpoints; start a new sweep")
+        # The layout is kept only for the checkpoints' sake.
+        parts = found.parts if has_trained or folder.checkpoints.exists() else self._new_parts
+        kept = {name: getattr(found, name) for name in ("sittings", "changes", "first_format")}
+        given = found.given if _has_same_length(found, plan.config) else None
+        return describe(plan, parts, given=given, code=self._tried.code, **kept)
+
+    @functools.cached_property
+    def _new_parts(self) -> list[dict[str, Any]]:
+        # What is plainly too large is refused at once.
+        layout.lay_out(self._plan, self._groups, self._hardware.without_compiler)
+        if self._watch.progress:
+            say(f"Compiling for {self._hardware.name}")
+        return list(
+            map(dataclasses.asdict, layout.lay_out(self._plan, self._groups, self._hardware))
+        )
+
+    def _begin(self, manifest: Manifest, step: int) -> dict[str, Any]:
+        """Nothing was refused, so the folder may now be changed."""
+        if self._found is not None:
+            manifest.changes += provenance.changes(self._found, manifest, step)
+        manifest.sittings.append(sitting(self._plan, self._hardware, step))
+        self._folder.write_settings(manifest)
+        if self._watch.progress:
+            verb, count = "Resuming" if step else "Training", len(self._plan.runs)
+            say(f"{verb} {count:,} runs in {self._folder.name}, on {self._hardware.name}")
         return dataclasses.asdict(manifest)
 
-    def make_room(shortage: Shortage) -> dict[str, Any]:
-        check_hold()
+    def _await(self, manifest: Manifest) -> None:
+        """Hosts that each have a folder of this name must not find out only at the end."""
+        deadline = time.monotonic() + driver.VISIBLE_SECONDS
+        while not self._team.leads:
+            with contextlib.suppress(InputError):
+                if self._folder.read_manifest().sittings == manifest.sittings:
+                    return
+            if time.monotonic() > deadline:
+                raise StorageError(f"it cannot see {self._folder.name}; give a shared folder")
+            time.sleep(0.5)
+
+    def _make_room(self, manifest: Manifest, shortage: Shortage) -> dict[str, Any]:
+        folder, hardware = self._folder, self._hardware
+        self._check_hold()
         if shortage.failed_at is None:
+            parts = shortage.too_large
             return dataclasses.asdict(
-                splitting.split(folder, manifest, shortage.too_large, groups, hardware)
+                splitting.split(folder, manifest, parts, self._groups, hardware)
             )
         say(f"The device ran out of memory; going on within {hardware.budget[0]:,} bytes.")
-        manifest.sittings.append(_sitting(plan, hardware, resumed=folder.checkpoints.exists()))
+        saved = (each.newest_history() for each in _checkpoints(folder, manifest))
+        steps = (int(rows["step"].max(initial=1)) for rows in saved if rows is not None)
+        manifest.sittings.append(sitting(self._plan, hardware, max(steps, default=0)))
         folder.write_manifest(manifest)
         return dataclasses.asdict(manifest)
 
-    def wrap_up() -> None:
-        watch.finish(folder)
-        folder.write_manifest(dataclasses.replace(manifest, finished=True))
-
-    with signals.hearing(signals.stop_at_once), contextlib.ExitStack() as stack:
-        taken = team.decide("folder", take_folder)
-        if taken is None:
-            _say_finished(folder, progress and team.leads)
-            return
-        manifest = Manifest(**taken)
-        if progress and team.leads:
-            verb = "Resuming" if len(manifest.sittings) > 1 else "Training"
-            say(f"{verb} {len(plan.runs):,} runs in {folder.name}, on {hardware.name}")
-        while True:
-            feed = live.Feed(folder, manifest, plan.machine.tensorboard, watch.callback)
-            driver = Driver(plan, groups, folder, manifest, hardware, team, check_hold, feed, began)
-            if (shortage := driver.run(progress)) is None:
-                break
-            team, began = Team(), time.monotonic()
-            if shortage.failed_at is not None:
-                hardware = hardware.after_running_out(shortage.failed_at)
-            manifest = Manifest(**team.decide("layout", functools.partial(make_room, shortage)))
-        team.decide("finished", wrap_up)
+    def _wrap_up(self, manifest: Manifest) -> None:
+        self._watch.finish(self._folder)
+        self._folder.write_manifest(dataclasses.replace(manifest, finished=True))
 
 
-def _manifest(plan: Plan, parts: list[dict[str, Any]]) -> Manifest:
+def describe(plan: Plan, parts: list[dict[str, Any]], **more: Any) -> Manifest:
     tasks = [{"spec": vars(v.env.spec), "details": v.env.details} for v in plan.variants]
     settings = [variant.settings for variant in plan.variants]
-    return Manifest(plan.config.as_table(), plan.axes, settings, tasks, parts)
+    table = plan.config.as_table()
+    return Manifest(table, plan.axes, settings, tasks, parts, x64=provenance.is_x64(), **more)
 
 
-def _sitting(plan: Plan, hardware: machine.Hardware, resumed: bool) -> dict[str, Any]:
+def sitting(plan: Plan, hardware: machine.Hardware, step: int) -> dict[str, Any]:
+    """The record of one start, from `step`."""
     tasks = [variant.env for variant in plan.variants]
     record = machine.describe(hardware)
     record["versions"] |= {
         t.details["library"]: t.details["version"] for t in tasks if "version" in t.details
     }
-    return record | {"simulators_restarted": resumed and any(isinstance(t, HostEnv) for t in tasks)}
+    has_restarted = step > 0 and any(isinstance(task, HostEnv) for task in tasks)
+    source = provenance.own_source()
+    return record | {"source": source, "step": step, "simulators_restarted": has_restarted}
+
+
+def _as_note(manifest: Manifest | None) -> Any:
+    return manifest and dataclasses.asdict(manifest)
+
+
+def _manifest_in(folder: Folder) -> Manifest | None:
+    return folder.read_manifest() if folder.holds_sweep() else None
+
+
+def _checkpoints(folder: Folder, manifest: Manifest) -> list[PartCheckpoints]:
+    return [PartCheckpoints(folder, n) for n, part in enumerate(manifest.parts) if part["runs"]]
+
+
+def _refuse_old_results(folder: Folder, manifest: Manifest, tried: Tried) -> None:
+    if tried.plan.machine.accept_changed_code:
+        return
+    for name in set(tried.code) - set(manifest.code):
+        if name.startswith(OBJECT_PREFIX):
+            raise InputError(
+                f"{folder.name} holds a sweep of Python objects, which may have changed since; "
+                "choose another folder, or pass them to ecjax.resume"
+            )
+    if manifest.finished and provenance.is_edited_since(manifest):
+        raise InputError(
+            f"ecjax's source has been edited since {folder.name} was finished; choose another "
+            "--out to train with it, or use `ecjax resume` to see the old results"
+        )
+
+
+def _has_same_length(manifest: Manifest, config: Config) -> bool:
+    return config.axes.get("steps") == parse.from_table(manifest.config).axes.get("steps")
 
 
 def _is_complete(folder: Folder, manifest: Manifest, config: Config) -> bool:
-    same_length = config.axes.get("steps") == parse.from_table(manifest.config).axes.get("steps")
-    return manifest.finished and same_length and folder.metrics.exists()
+    """Whether training can add nothing: neither rows, nor a policy whose checkpoint is damaged."""
+    if not manifest.finished or not _has_same_length(manifest, config):
+        return False
+    retrains = section_of(Machine, {k: v[0] for k, v in config.axes.items()}).retrain_lost
+    for part in _checkpoints(folder, manifest):
+        sound = [each.is_sound(with_replay=False) for each in part.newest_first()]
+        if sound[:1] != [True] and (any(sound) or retrains):
+            return False
+    return not metrics.unfinished_runs(manifest, metrics.read(folder, manifest))
 
 
-def _say_finished(folder: Folder, shown: bool) -> None:
-    if shown:
+def _show_finished(folder: Folder, manifest: Manifest, watch: Watch) -> None:
+    # A folder that cannot be written can still be shown.
+    with contextlib.suppress(StorageError):
+        if metrics.restore(folder, manifest):
+            watch.finish(folder)
+    if watch.progress:
         say(f"{folder.name} holds this sweep, finished; these are its results.")
-
-
-def _check_extension(manifest: Manifest, steps: tuple[int, ...]) -> None:
-    if len(steps) > 1 or "steps" in manifest.axes:
-        raise InputError("a sweep over steps cannot be extended; start a new sweep")
-    longest = max(variant["steps"] for variant in manifest.variants)
-    if steps[0] < longest:
-        raise InputError(f"the sweep is {longest:,} steps long already; give at least that many")
-
-
-def _refuse_changes(folder: Folder, manifest: Manifest, config: Config) -> None:
-    before, now = manifest.config, config.as_table()
-    changed = [
-        name
-        for name, setting in SETTINGS.items()
-        if setting.section is not Machine
-        and _wherever_set(before, name) != _wherever_set(now, name)
-    ]
-    if not changed:
-        return
-    # The length moves the defaults of other settings, so it is the likely cause.
-    name = "steps" if "steps" in changed and "env" not in changed else changed[0]
-    values = (
-        table.get(name, "by case" if _wherever_set(table, name) else "unset")
-        for table in (before, now)
-    )
-    fix = "use `ecjax resume --steps` to extend it" if name == "steps" else "restore the setting"
-    raise InputError(
-        f"{folder.name} holds a different sweep: {name} was {next(values)} and is now "
-        f"{next(values)}; choose another --out, or {fix}"
-    )
-
-
-def _wherever_set(table: dict[str, Any], name: str) -> list[Any]:
-    places = [table, *table.get("case", [])]
-    return [(place.get("when"), place[name]) for place in places if name in place]
-
-
-def _refuse_changed_maps(folder: Folder, manifest: Manifest, plan: Plan) -> None:
-    for variant, task in zip(plan.variants, manifest.environments, strict=True):
-        if variant.env.details.get("map") != task["details"].get("map"):
-            raise InputError(
-                f"{folder.name} holds a different sweep: the map {variant.settings['env']} has "
-                "changed; choose another --out, or use `ecjax resume` to keep the old map"
-            )

@@ -12,7 +12,10 @@ import numpy as np
 
 from ecjax.errors import InputError
 from ecjax.store import metrics
-from ecjax.store.folder import Folder, Manifest, reporting_failure
+from ecjax.store.files import Location, reporting_failure
+from ecjax.store.folder import Folder, Manifest
+from ecjax.store.outputs import remove_matching
+from ecjax.store.rows import MEASURES
 
 Callback = Callable[[dict[str, Any]], Any]
 FEED_SECONDS = 1.0
@@ -22,7 +25,7 @@ def check_tensorboard(folder: Folder) -> None:
     if importlib.util.find_spec("tensorboard") is None:
         command = 'pip install ".[tensorboard]"'
         raise InputError(f"tensorboard is not installed; in your clone of ecjax run: {command}")
-    if folder.is_remote:
+    if folder.path.is_remote:
         raise InputError("TensorBoard files need a local folder; give one, or use a callback")
 
 
@@ -76,7 +79,7 @@ class Feed:
 
         for record in records:
             event = Event(wall_time=time.time(), step=record["step"])
-            for name in metrics.MEASURES:
+            for name in MEASURES:
                 if name in record:
                     event.summary.value.add(tag=name, simple_value=record[name])
             with reporting_failure(self._folder.tensorboard), self._file(record).open("ab") as file:
@@ -89,7 +92,6 @@ class Feed:
             path = Path(self._folder.tensorboard, f"{run:04d},{series}")
             path.mkdir(parents=True, exist_ok=True)
             # Older files may hold rows past the checkpoint, which are about to be trained again.
-            for older in path.glob("events.out.tfevents.*"):
-                older.unlink()
+            remove_matching(Location.of(path), r"events\.out\.tfevents\.\d{19}")
             self._files[run] = path / f"events.out.tfevents.{time.time_ns()}"
         return self._files[run]

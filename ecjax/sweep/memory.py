@@ -89,7 +89,7 @@ def check_fits(need: Need, hardware: Hardware, what: str) -> None:
             )
 
 
-def ran_out(error: Exception) -> bool:
+def ran_out(error: BaseException) -> bool:
     # Depending on the call, JAX raises this as its own error or as a ValueError. A full disk has
     # the same code in TensorStore, but is an OSError by the time that it gets here.
     is_from_jax = isinstance(error, jax.errors.JaxRuntimeError | ValueError)

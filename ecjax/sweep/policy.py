@@ -11,11 +11,14 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
+from ecjax import envs
 from ecjax.agents import Agent
 from ecjax.config import parse
 from ecjax.envs import Spec
 from ecjax.errors import InputError
+from ecjax.messages import say
 from ecjax.store.folder import Folder
+from ecjax.sweep import provenance
 from ecjax.sweep.numbers import traced_numbers
 from ecjax.sweep.program import program_for, signature
 from ecjax.sweep.recipe import Recipe, RecipeBook
@@ -44,9 +47,7 @@ class Policy:
 
     @property
     def input_dtype(self) -> str:
-        """The type that the task gives. Replay holds MinAtar's zeros and ones more compactly."""
-        dtype = self.recipe.spec.obs_dtype
-        return "float32" if dtype == "bool" else dtype
+        return self.recipe.spec.task_obs_dtype
 
     def serialize(self) -> bytes:
         """For `jax.export.deserialize`. It takes one batch axis of any size."""
@@ -55,14 +56,15 @@ class Policy:
         return bytes(exporter(jax.ShapeDtypeStruct(shape, self.input_dtype)).serialize())
 
 
-def load(folder: Folder, run: int, objects: Mapping[str, Any]) -> Policy:
+def load(folder: Folder, run: int, objects: Mapping[str, Any], accepted: bool = False) -> Policy:
+    """If `accepted`, the user's networks may have changed since the run was trained."""
     manifest = folder.read_manifest()
     number = next((n for n, part in enumerate(manifest.parts) if run in part["runs"]), None)
     if number is None:
         raise InputError(f"{folder.name} has no run {run}; take one from metrics.csv")
     part, variant = manifest.parts[number], run // manifest.config["seeds"]
     block, row = divmod(part["runs"].index(run), part["block_size"])
-    saved = SavedPart(folder, number)
+    saved = SavedPart(folder, manifest, number)
     if not saved.cycle(block):
         raise InputError(f"run {run} of {folder.name} has no checkpoint yet; let it train first")
     if run in saved.failed_runs():
@@ -71,7 +73,8 @@ def load(folder: Folder, run: int, objects: Mapping[str, Any]) -> Policy:
     # The policy has no noise, so the user's noise functions need not be at hand.
     given = manifest.variants[variant].items()
     settings = {n: parse.checked(n, value) for n, value in given if n not in parse.TAKES_FUNCTIONS}
-    spec = pydantic.TypeAdapter(Spec).validate_python(manifest.environments[variant]["spec"])
+    provenance.refuse_changes(folder, manifest, provenance.networks_of(settings, objects), accepted)
+    spec = _spec(manifest.environments[variant]["spec"], settings)
     recipe = RecipeBook(objects).recipe(settings, spec)
     numbers = traced_numbers(settings, spec, None)
     learners = saved.learners(
@@ -81,3 +84,20 @@ def load(folder: Folder, run: int, objects: Mapping[str, Any]) -> Policy:
         lambda x: jnp.asarray(x[row] if np.ndim(x) else x), (learners.agent, learners.moments)
     )
     return Policy(recipe, recipe.build(numbers, moments), state)
+
+
+def _spec(recorded: dict[str, Any], settings: dict[str, Any]) -> Spec:
+    if "first_action" not in recorded and settings["env"].startswith("gymnasium/"):
+        # Format 1 did not record where a Discrete space starts, or the type of the actions.
+        try:
+            return envs.make(
+                settings["env"], time_limit=recorded["time_limit"], channels="last"
+            ).spec
+        except InputError as error:
+            say(f"Discrete spaces are taken to count from 0, since {error}")
+    held = recorded["obs_dtype"]
+    defaults = {
+        "channels_first": recorded["family"] == "atari",
+        "task_obs_dtype": "float32" if held == "bool" else held,
+    }
+    return pydantic.TypeAdapter(Spec).validate_python(defaults | recorded)

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from ecjax.envs import JaxEnv, Pool, TimeStep
+from ecjax.platforms import host_device
 from ecjax.sweep import evaluation, loop, tally
 from ecjax.sweep.cadence import Bout, Chunk
 from ecjax.sweep.compiling import QUICK, UNOPTIMIZED, Compiled, learning_options
-from ecjax.sweep.hardware import host_device
 from ecjax.sweep.loop import Actor, Errors, Learner, Memory, PureStages, Rollout, State
 from ecjax.sweep.numbers import Traced
 from ecjax.sweep.recipe import Recipe
@@ -81,8 +81,8 @@ class Program:
             function = functools.partial(stages.chunk, chunk.bouts, cycles=chunk.cycles)
             return Compiled(function, donate=(0,), on_cpu=learning)
 
-        def learn(bout: Bout | None) -> Compiled:
-            return Compiled(functools.partial(stages.learn, bout=bout), (0,), on_cpu=learning)
+        def learn(bout: Bout | None, donate: tuple[int, ...]) -> Compiled:
+            return Compiled(functools.partial(stages.learn, bout=bout), donate, on_cpu=learning)
 
         self.init = Compiled(stages.init, on_cpu=UNOPTIMIZED)
         self.init_memory = Compiled(stages.init_memory)
@@ -140,7 +140,7 @@ class Program:
         else:
             call("store", self.store, memory, rollout, numbers)
             batches = call("sample", self.sample, memory, numbers)[1]
-        if errors := call("learn", self.learn(bout), learner, counts, batches, numbers)[2]:
+        if errors := call("learn", self.learn(bout, (0,)), learner, counts, batches, numbers)[2]:
             call("reprioritize", self.reprioritize, memory, errors, numbers)
         return calls
 
@@ -175,10 +175,18 @@ class HostStages:
     """The stages as separate calls, for simulators or replay that are not on the device."""
 
     def __init__(
-        self, program: Program, device: Any, memory_device: Any, pool: Pool | None, numbers: Traced
+        self,
+        program: Program,
+        device: Any,
+        memory_device: Any,
+        pool: Pool | None,
+        numbers: Traced,
+        overlap: bool,
     ) -> None:
         self._program, self._device, self._memory_device = program, device, memory_device
         self._pool = pool
+        # With overlap a simulator may yet fail, and the state before the cycle is then saved.
+        self._donated = () if overlap and pool is not None else (0,)
         self._memory_numbers = jax.device_put(numbers, memory_device)
         self._num_envs = program.stages.recipe.shapes.num_envs
         if pool is not None:
@@ -242,7 +250,8 @@ class HostStages:
         numbers: Traced,
         bout: Bout | None,
     ) -> tuple[Learner, tally.Tally, Errors | None]:
-        return self._program.learn(bout)(self._device, learner, counts, batches, numbers)
+        learn = self._program.learn(bout, self._donated)
+        return learn(self._device, learner, counts, batches, numbers)
 
     def reprioritize(self, memory: Memory, errors: Errors, numbers: Traced) -> Memory:
         errors = jax.device_put(errors, self._memory_device)

@@ -5,6 +5,8 @@ import time
 
 from tqdm import tqdm
 
+from ecjax.messages import dispensable, say
+
 LINE_SECONDS = 15.0
 _UNITS = {"unit": " steps", "unit_scale": True}
 _LINE = "{percentage:3.0f}%  {n_fmt}/{total_fmt} steps  {rate_noinv_fmt}  {remaining} left"
@@ -25,7 +27,8 @@ class Progress:
             # Time spent compiling says nothing about the time left.
             self._last_line = (time.monotonic(), done)
         if not self._bar.disable:
-            self._bar.update(done - self._bar.n)
+            with dispensable(sys.stderr):
+                self._bar.update(done - self._bar.n)
             return
         then, done_then = self._last_line
         elapsed = time.monotonic() - then
@@ -35,9 +38,5 @@ class Progress:
             self._last_line = (time.monotonic(), done)
 
     def close(self) -> None:
-        self._bar.close()
-
-
-def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
-    sys.stderr.flush()
+        with dispensable(sys.stderr):
+            self._bar.close()

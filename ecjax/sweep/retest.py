@@ -12,7 +12,7 @@ import pandas as pd
 from ecjax.errors import InputError
 from ecjax.store.folder import Folder
 from ecjax.sweep import hardware as machine
-from ecjax.sweep import layout, testing
+from ecjax.sweep import testing
 from ecjax.sweep.layout import Group, Part
 from ecjax.sweep.numbers import stacked_numbers
 from ecjax.sweep.plan import Plan
@@ -42,12 +42,16 @@ def noise_levels(plan: Plan, given: Mapping[str, Sequence[float]]) -> dict[str, 
 
 
 def retest(
-    folder: Folder, plan: Plan, levels: Mapping[str, Sequence[float]], episodes: int | None
+    folder: Folder,
+    plan: Plan,
+    groups: dict[int, Group],
+    levels: Mapping[str, Sequence[float]],
+    episodes: int | None,
 ) -> pd.DataFrame:
     """`run`, `step`, `test_noise`, `episodes` and `test_return`, for each run and level."""
     machine.refuse_fallback()
-    groups, hardware = layout.find_groups(plan), machine.detect()
-    parts = [Part(**part) for part in folder.read_manifest().parts]
+    manifest, hardware = folder.read_manifest(), machine.detect()
+    parts = [Part(**part) for part in manifest.parts]
     devices = jax.local_devices()
     workers = min(len(devices) * hardware.slots, sum(len(part.blocks) for part in parts))
 
@@ -77,7 +81,7 @@ def retest(
     def blocks() -> Iterator[tuple[SavedPart, Part, int]]:
         for number, part in enumerate(parts):
             if part.runs and _kind(groups[part.runs[0]]) in levels:
-                saved = SavedPart(folder, number)
+                saved = SavedPart(folder, manifest, number)
                 yield from ((saved, part, b) for b in range(len(part.blocks)) if saved.cycle(b))
 
     with futures.ThreadPoolExecutor(workers) as threads:

@@ -10,7 +10,7 @@ from ecjax.config.parse import Config
 from ecjax.errors import InputError
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
-from ecjax.store.metrics import ROW
+from ecjax.store.rows import ROW
 from ecjax.sweep import snapshot
 from ecjax.sweep.loop import Learner
 from ecjax.sweep.program import Program
@@ -29,22 +29,32 @@ def config_of(manifest: Manifest) -> Config:
 class SavedPart:
     """The newest checkpoint that was completed. An older one never stands in for a damaged one."""
 
-    def __init__(self, folder: Folder, number: int) -> None:
-        checkpoint = PartCheckpoints(folder, number).newest_complete()
-        if checkpoint is not None and not checkpoint.is_sound(only=["state/", "history"]):
+    def __init__(self, folder: Folder, manifest: Manifest, number: int) -> None:
+        part = PartCheckpoints(folder, number)
+        checkpoint = part.newest_complete()
+        if checkpoint is None and (part.was_saved() or manifest.finished):
             raise InputError(
-                f"{checkpoint.path} is damaged; `ecjax resume` trains that stretch again"
+                f"{folder.name} has lost its checkpoints, which held the policies; restore them "
+                "from a copy, or use `ecjax resume --set retrain_lost=true`"
             )
-        self._arrays: dict[str, Any] = checkpoint.read("state") if checkpoint else {}
-        self._history = checkpoint.history() if checkpoint else np.empty(0, ROW)
+        if checkpoint is not None and not checkpoint.is_sound(with_replay=False):
+            raise InputError(
+                f"{checkpoint.path} is damaged; restore it from a copy, or use "
+                "`ecjax resume --set retrain_lost=true`, which trains that stretch again"
+            )
+        self._arrays: dict[str, Any] = checkpoint.state() if checkpoint else {}
+        history = checkpoint.history() if checkpoint else None
+        self._history = np.empty(0, ROW) if history is None else history
 
     def cycle(self, block: int) -> int:
         """How far a block had come; 0 if it has not been saved."""
         return int(self._arrays["cycles"][block]) if self._arrays else 0
 
     def learners(self, block: int, program: Program) -> Learner:
-        place = int(np.count_nonzero(self._arrays["cycles"][:block]))
-        return snapshot.fill(program.abstract_state.learner, self._arrays, place, prefix="learner.")
+        state = program.abstract_state
+        others: dict[str, Any] = dict.fromkeys(set(state._fields) - {"learner"})
+        only_learner = state._replace(**others)
+        return snapshot.fill(only_learner, snapshot.of_block(self._arrays, block)).learner
 
     def failed_runs(self) -> set[int]:
         return set(

@@ -8,12 +8,12 @@ import dataclasses
 
 import numpy as np
 
+from ecjax.messages import say
 from ecjax.store.checkpoints import Checkpoint, PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
 from ecjax.sweep import layout, snapshot
 from ecjax.sweep.hardware import Hardware
 from ecjax.sweep.layout import Group, Part
-from ecjax.sweep.progress import say
 
 
 def split(
@@ -35,7 +35,7 @@ def split(
                 f"Blocks of {old.block_size} runs do not fit in memory. Going on in blocks of "
                 f"{size}, which changes their rounding."
             )
-        source = PartCheckpoints(folder, number).find_latest(say)
+        source = PartCheckpoints(folder, number).find_latest()
         for block, runs in enumerate(old.blocks):
             for some in layout.in_slices(runs, size):
                 target = PartCheckpoints(folder, len(parts))
@@ -54,7 +54,17 @@ def split(
 
 
 def _copy(source: Checkpoint, target: PartCheckpoints, old: Part, block: int, new: Part) -> None:
-    history = source.history()
+    saved, history = source.state(), source.history()
+    if not (cycle := int(saved["cycles"][block])):
+        return
+    assert history is not None
     rows = [old.blocks[block].index(run) for run in new.padded(new.runs)]
-    if items := snapshot.of_some_runs(source, block, old.block_size, rows):
-        target.save(items, history[np.isin(history["run"], new.runs)])
+    arrays = snapshot.of_block(saved, block).items()
+    state = {name: snapshot.of_runs(array, old.block_size, rows) for name, array in arrays}
+    pieces = (
+        piece._replace(block=0, first=piece.first[rows], slots=piece.slots[rows])
+        for piece in source.replay()
+        if piece.block == block
+    )
+    own = history[np.isin(history["run"], new.runs)]
+    target.save(snapshot.stacked([state], [cycle]), own, [], pieces)

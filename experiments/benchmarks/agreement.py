@@ -65,7 +65,7 @@ def one_update(agent: str, on_device: OnDevice) -> str:
             raise DisagreementError(f"{agent} made no update")
         return block.state.learner.agent
 
-    wanted = trained(hardware.host_device())
+    wanted = trained(platforms.host_device())
     with on_device() as device:
         return _compare(f"An update of {agent}", trained(device), wanted, UPDATE_TOLERANCE)
 
@@ -85,7 +85,7 @@ def one_physics_step(task: str, on_device: OnDevice) -> str:
         ):
             return jax.jit(step)(jax.device_put(keys, device))
 
-    wanted = stepped(hardware.host_device())
+    wanted = stepped(platforms.host_device())
     with on_device() as device:
         return _compare(f"A step of {task}", stepped(device), wanted, PHYSICS_TOLERANCE)
 

@@ -7,8 +7,10 @@ import numpy as np
 from ecjax.config import parse
 from ecjax.store import metrics
 from ecjax.store.folder import Folder
-from ecjax.sweep import hardware, launch
+from ecjax.store.rows import ROW
+from ecjax.sweep import hardware, launch, layout
 from ecjax.sweep.plan import make_plan
+from ecjax.sweep.repeating import given_settings
 
 BONUS = {"baseline": 0, "expected": 10, "surrogate": -1}
 
@@ -17,16 +19,26 @@ def by_criterion(settings, seed, step):
     return step + seed * (1 + BONUS[settings["criterion"]])
 
 
-def sweep(out, score=by_criterion, reached=lambda run: None, failed=(), **settings):
+def sweep(
+    out,
+    score=by_criterion,
+    reached=lambda run: None,
+    failed=(),
+    recorded=None,
+    sitting=None,
+    **settings,
+):
     """`reached(run)` is the last step that a run has logged, if it is not finished."""
     common = {"env": "grid/t-cliff", "steps": 400, "log_every": 100, "test_every": 200}
-    plan = make_plan(parse.from_table(common | settings))
+    config, record = parse.from_table(common | settings), recorded or {}
+    plan = make_plan(config)
+    part = layout.Part(list(plan.runs), 1, False, bool(plan.layout.overlap))
     rows = []
     for run in plan.runs:
         given = plan.variant(run).settings
         last = given["steps"] if reached(run) is None else reached(run)
         steps = np.arange(given["log_every"], last + 1, given["log_every"])
-        own = np.full(len(steps), np.nan, metrics.ROW)
+        own = np.full(len(steps), np.nan, ROW)
         own["run"], own["step"], own["updates"], own["invalid_steps"] = run, steps, steps, 0
         own["train_return"] = score(given, plan.seed(run), steps)
         own["test_return"] = np.where(steps % given["test_every"], np.nan, 2 * own["train_return"])
@@ -38,12 +50,11 @@ def sweep(out, score=by_criterion, reached=lambda run: None, failed=(), **settin
             )
         rows.append(own)
     manifest = dataclasses.replace(
-        launch._manifest(plan, []),
-        sittings=[launch._sitting(plan, hardware.detect(), resumed=False)],
+        launch.describe(plan, [dataclasses.asdict(part)], given=given_settings(config), **record),
+        sittings=[launch.sitting(plan, hardware.detect(), 0) | (sitting or {})],
         finished=all(reached(run) is None for run in plan.runs),
     )
     folder = Folder(out)
-    folder.path.mkdir()
     folder.write_settings(manifest)
     metrics.write(folder, manifest, rows)
     return folder

@@ -107,3 +107,62 @@ def test_a_sweep_without_rows_is_refused():
 def test_partly_conscious_baselines_are_marked(settings, marked):
     assert wording.criterion(settings | {"criterion": "baseline"}) == "baseline" + "†" * marked
     assert wording.criterion(settings | {"criterion": "expected"}) == "expected"
+
+
+OWN_RATE = [{"when": {"criterion": "baseline"}, "learning_rate": 0.5}]
+
+
+def by_rate(settings, seed, step):
+    return 1000 * settings["learning_rate"] + seed
+
+
+def test_a_setting_that_a_case_gives_is_shown_everywhere():
+    folder = sweep("out", by_rate, case=OWN_RATE)
+    table, text = table_and_text(folder)
+    assert table["learning_rate"].tolist() == [0.5, 0.001, 0.001]
+    assert table["learning_rate"].dtype == table["alpha"].dtype == float
+    assert table["train_gain"].tolist()[1:] == [-499, -499]
+    assert "Where no baseline has the same learning_rate" in text
+    assert set(pd.read_csv("out/metrics.csv")["learning_rate"]) == {0.5, 0.001}
+
+    by_task = [{"when": {"env": "grid/cliff"}, "gamma": 0.5}]
+    table, _ = table_and_text(sweep("tasks", env=["grid/cliff", "grid/t-cliff"], case=by_task))
+    assert table["gamma"].tolist() == [0.5] * 3 + [0.99] * 3
+
+
+def test_beside_a_grid_of_rates_each_gain_is_over_the_baseline_of_its_own_rate():
+    grid = sweep("grid", by_rate, learning_rate=[0.001, 0.01, 0.5], seed_start=8)
+    table, text = table_and_text(sweep("case", by_rate, case=OWN_RATE, seeds=8), grid)
+    gains = table[table["criterion"] != "baseline"]
+    assert gains["train_gain"].tolist() == [0] * 6
+    assert gains["train_gain_n"].tolist() == [5] * 6
+    assert sorted(gains["seeds"]) == [5] * 4 + [13] * 2
+    assert text.count("(n=5)") == 2
+
+
+def test_a_missing_gain_is_explained():
+    other = sweep("other", criterion="expected", gamma=0.5)
+    assert "so they have no gain" in table_and_text(sweep("first"), other)[1]
+
+
+@pytest.mark.parametrize(
+    ("column", "difference"),
+    [
+        ("overlap", {"overlap": True}),
+        ("ecjax", {"sitting": {"source": "edited"}}),
+        ("code", {"recorded": {"changes": [{"name": "grid/t-cliff", "how": "", "step": 9}]}}),
+    ],
+)
+def test_runs_of_another_origin_get_rows_of_their_own(column, difference):
+    table, text = table_and_text(sweep("first"), sweep("other", **difference))
+    assert table[column].nunique(dropna=False) == 2
+    assert table["seeds"].tolist() == [5] * 6
+    assert table["train_gain_n"].tolist() == [0, 5, 5] * 2
+    assert "duplicate" not in text
+
+
+def test_seeds_added_after_an_upgrade_are_pooled_and_the_table_says_so():
+    later = sweep("later", seed_start=5, sitting={"source": "new", "versions": {"ecjax": "99.0"}})
+    table, text = table_and_text(sweep("first"), later)
+    assert table["seeds"].tolist() == [10] * 3
+    assert "99.0 (source new)" in text

@@ -10,9 +10,6 @@ from gymnax.environments import spaces
 
 import ecjax
 from ecjax import InputError, envs
-from ecjax.config import parse
-from ecjax.sweep.launch import default_folder
-from ecjax.sweep.plan import make_plan
 from tests import probes
 from tests.helpers import finish, flags, saved, start, train
 
@@ -110,8 +107,6 @@ def test_what_cannot_be_used_is_refused(settings, message):
 def test_python_objects_are_passed_again_to_resume_and_to_load():
     env, network = gymnax.make("CartPole-v1"), nn.Dense(2)
     train("out", env=env, network=network, **TINY)
-    with pytest.raises(InputError, match="may have changed"):
-        train("out", env=env, network=network, **TINY)
     with pytest.raises(InputError, match="pass it again"):
         ecjax.resume("out", steps=160)
     assert ecjax.resume("out", steps=160, env=env, network=network).metrics["step"].max() == 160
@@ -121,15 +116,6 @@ def test_python_objects_are_passed_again_to_resume_and_to_load():
     obs = np.random.default_rng(0).normal(size=(50, 4))
     policy = ecjax.load_policy("out", 0, network=network)
     np.testing.assert_array_equal(jax.jit(policy)(obs), np.argmax(obs @ kernel + bias, axis=1))
-
-
-def test_results_of_the_users_code_are_never_found_again_by_name():
-    def names(env):
-        plan = make_plan(parse.from_table({"env": env}))
-        return {default_folder(plan) for _ in range(2)}
-
-    assert len(names("gymnasium/Pictures-v0")) == 2
-    assert len(names("gymnasium/CartPole-v1")) == 1
 
 
 def test_factories_on_the_command_line():

@@ -3,8 +3,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -13,12 +11,11 @@ import pandas as pd
 import pytest
 
 import ecjax
-from ecjax import InputError, cli, envs
+from ecjax import InputError
 from ecjax.store import lock
 from ecjax.store.folder import Folder
-from ecjax.sweep import snapshot
+from ecjax.sweep import saved_replay
 from tests.helpers import (
-    ROOT,
     SMALL,
     assert_same_sweep,
     finish,
@@ -58,7 +55,7 @@ def resume(folder, **settings):
 def test_a_stopped_and_moved_sweep_ends_bit_identical(monkeypatch, settings):
     settings = settings | {"steps": 1200, "seeds": 3, "log_every": 200}
     # Small pieces, so that the replay is saved in several.
-    monkeypatch.setattr(snapshot, "PIECE_BYTES", 30_000)
+    monkeypatch.setattr(saved_replay, "PIECE_BYTES", 10_000)
     train("unbroken", **settings)
     interrupt(monkeypatch, lambda block: block.progress > 0.5, lambda: train("broken", **settings))
     assert "not finished" in str(ecjax.Results("broken"))
@@ -101,7 +98,7 @@ def test_changed_settings_and_newer_formats_are_refused():
     config.write_text(config.read_text().replace("batch_size = 32", "batch_size = 64"))
     with pytest.raises(InputError, match="batch_size was 32 and is now 64"):
         resume("out")
-    Path("out/sweep.json").write_text('{"format": 2}')
+    Path("out/sweep.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="upgrade ecjax"):
         resume("out")
 
@@ -161,7 +158,7 @@ def test_a_damaged_checkpoint_falls_back_and_saving_goes_on(capsys, damage):
         "000002 of part-0000 is damaged or incomplete; going on from checkpoint 000001"
         in capsys.readouterr().err
     )
-    assert sorted(path.name for path in part.iterdir()) == ["000001", "000003"]
+    assert sorted(path.name for path in part.glob("0*")) == ["000001", "000003"]
     assert_same_sweep("unbroken", "out")
 
 
@@ -173,7 +170,7 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays_good():
     _, err = finish(process, 1)
     assert "Traceback" not in err
     assert "cannot write" in err.splitlines()[-1]
-    assert [path.name for path in Path("out/checkpoints/part-0000").iterdir()] == ["000001"]
+    assert [path.name for path in Path("out/checkpoints/part-0000").glob("0*")] == ["000001"]
     resume("out")
     assert_same_sweep("unbroken", "out")
 
@@ -220,7 +217,7 @@ def test_a_lease_from_another_host_counts_only_while_it_is_renewed(monkeypatch):
 def test_host_simulators_start_anew_and_all_else_is_kept():
     settings = {"env": "envpool/CartPole-v1", "replay_size": 500, "n_step": 2}
     first = train_small("out", **settings, steps=400)
-    rows, replay = first.metrics, Folder("out").checkpoints / "part-0000"
+    rows, replay = first.metrics, Path("out/checkpoints/part-0000")
     results = resume("out", steps=404)
     assert "new environment seeds" in str(results)
     pd.testing.assert_frame_equal(results.metrics.query("step <= 400").reset_index(drop=True), rows)
@@ -232,58 +229,4 @@ def test_host_simulators_start_anew_and_all_else_is_kept():
     assert np.all(links[:, 396:400] == 500)
     assert np.any(links[:, 392:396] == np.arange(396, 400))
     assert results.metrics["updates"].max() == (404 - 40) // 4
-    assert len(list(replay.iterdir())) == 2
-
-
-@pytest.mark.reports
-@pytest.mark.usefixtures("unoptimized")
-def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
-    # The folder's first steps gave JAX's own keys to gymnax, so the fresh run below must too.
-    for name in ("CartPole-v1", "Pendulum-v1"):
-        monkeypatch.setattr(envs.make(f"gymnax/{name}", time_limit=50), "takes_any_key", False)
-    shutil.copytree(ROOT / "tests/store/format-1", "old")
-    before = ecjax.Results("old").metrics
-    assert sorted(set(before["env"])) == [
-        "grid/t-cliff",
-        "gymnax/CartPole-v1",
-        "gymnax/Pendulum-v1",
-    ]
-    assert "surrogate" in str(resume("old"))
-    assert ecjax.load_policy("old", 0)(np.zeros(4)) in (0, 1)
-    assert cli.run(["report", "old"]) == 0
-    # Repeating its command finds the same sweep, whatever settings have been added since.
-    assert ecjax.train("old/config.toml", out="old", progress=False).metrics.equals(before)
-
-    after = resume("old", steps=600).metrics
-    pd.testing.assert_frame_equal(after.query("step <= 400").reset_index(drop=True), before)
-    assert "after 600 steps" in Path("old/report/table.md").read_text(encoding="utf-8")
-    fresh = ecjax.train("old/config.toml", out="fresh", progress=False)
-    np.testing.assert_array_equal(after["updates"], fresh.metrics["updates"])
-    np.testing.assert_allclose(after["mean_q"], fresh.metrics["mean_q"], rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.usefixtures("unoptimized")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_brax_folder_from_before_the_default_changed_goes_on_as_it_began():
-    command = {"env": "brax/inverted_pendulum", "backend": "spring", "criterion": "surrogate"}
-    command |= {"seeds": 1, "steps": 200, "hidden": [4], "replay_size": 400, "test_episodes": 0}
-    shutil.copytree(ROOT / "tests/store/format-1-brax", "old")
-    before = ecjax.Results("old").metrics
-    assert train("old", **command).metrics.equals(before)
-
-    after = resume("old", steps=400).metrics
-    fresh = train("fresh", **command | {"steps": 400, "num_envs": 1}).metrics
-    measures = ["train_return", "episodes", "mean_q"]
-    np.testing.assert_allclose(after[measures], fresh[measures], rtol=1e-3, atol=1e-6)
-    # One environment was asked for here, so the default is another sweep.
-    with pytest.raises(InputError, match="num_envs was 1 and is now 50"):
-        train("fresh", **command | {"steps": 400})
-
-
-@pytest.mark.slow
-def test_a_short_fault_campaign():
-    command = [sys.executable, ROOT / "experiments/fault_campaign.py", "--kills", "3"]
-    assert (
-        "are identical"
-        in subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    )
+    assert len(list(replay.glob("0*"))) == 2

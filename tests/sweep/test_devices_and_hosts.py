@@ -1,12 +1,16 @@
 """Real processes with simulated devices, and real hosts on loopback."""
 
+import resource
 import signal
 import socket
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
+from ecjax.store.folder import Folder
+from ecjax.sweep import driver
 from tests.helpers import (
     SMALL,
     assert_same_metrics,
@@ -68,17 +72,16 @@ def after_a_new_checkpoint(settings, out):
     return hosts
 
 
-def test_two_hosts_give_each_run_once_through_a_signal_and_a_death():
+def test_two_hosts_give_each_run_once_through_a_signal_and_a_failure_of_one():
     first, second = after_a_new_checkpoint(LONG, "out")
     second.send_signal(signal.SIGTERM)
     for host in (first, second):
         finish(host, 128 + signal.SIGTERM)
 
     first, second = after_a_new_checkpoint(LONG, "out")
-    second.kill()
-    second.communicate()
-    first.communicate(timeout=120)
-    assert first.returncode != 0
+    resource.prlimit(second.pid, resource.RLIMIT_FSIZE, (2000, 2000))
+    for host in (first, second):
+        assert "cannot write" in finish(host, 1)[1].splitlines()[-1]
 
     tables = [finish(host)[0] for host in two_hosts(LONG, "out")]
     assert ["Student-t" in table for table in tables] == [True, False]
@@ -88,6 +91,21 @@ def test_two_hosts_give_each_run_once_through_a_signal_and_a_death():
     assert_same_metrics("out", "alone")
 
 
+def test_a_sweep_is_not_called_finished_while_another_hosts_rows_are_unseen(monkeypatch):
+    find = driver.Driver.find_checkpoints
+
+    def leave_a_part_to_another_host(self):
+        self._own = self._own[:-1]
+        return find(self)
+
+    monkeypatch.setattr(driver.Driver, "find_checkpoints", leave_a_part_to_another_host)
+    monkeypatch.setattr(driver, "VISIBLE_SECONDS", 0)
+    with pytest.raises(OSError, match="the last rows of run 4 cannot be seen"):
+        train("out", **SMALL | {"steps": [400, 1200]})
+    assert not Folder("out").read_manifest().finished
+
+
+@pytest.mark.slow
 def test_each_host_has_pools_of_its_own():
     settings = SMALL | {"env": "envpool/CartPole-v1"}
     for host in two_hosts(settings, "out"):
