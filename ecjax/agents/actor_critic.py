@@ -26,6 +26,8 @@ class DDPGState(NamedTuple):
     critic_opt_state: Any
     actor_phase: Any = None
     """Updates since the actor last moved, if it is delayed."""
+    actor_q: Any = None
+    """If it is delayed: the mean value of its actions when it last moved, or 0 before that."""
 
 
 def ddpg(
@@ -50,7 +52,7 @@ def ddpg(
     The critic's target is r + γ Q⁻(s′, μ⁻(s′)) and the actor ascends Q(s, μ(s)). `EXPECTED`
     averages both over the noise. The critic's error is taken at the executed action, or for
     `SURROGATE` at the chosen one. Both gradients are taken before either network moves, unless
-    the actor is delayed.
+    the actor is delayed. `mean_q` is what the actor ascends, as of its latest move.
 
     Args:
         actor: Maps observations `[B, ...]` to actions `[B, D]` in [−1, 1].
@@ -93,6 +95,7 @@ def ddpg(
             actor_optimizer.init(actor_params),
             critic_optimizer.init(critic_params),
             jnp.int32(0) if actor_period > 1 else None,
+            jnp.float32(0) if actor_period > 1 else None,
         )
 
     def each_critic(params: Any, obs: Array) -> list[losses.Critic]:
@@ -147,7 +150,7 @@ def ddpg(
     def follow(online: Any, target: Any) -> Any:
         return base.if_trainable(optax.incremental_update(online, target, tau), target)
 
-    def move_actor(state: DDPGState, judge: Any, obs: Array, key: Array) -> tuple[DDPGState, Array]:
+    def move_actor(state: DDPGState, judge: Any, obs: Array, key: Array) -> DDPGState:
         """Ascend the first critic of `judge`, and let the targets follow."""
         actor_loss = under_noise(losses.expected_actor_loss, losses.surrogate_actor_loss, obs, key)
 
@@ -156,13 +159,13 @@ def ddpg(
 
         minus_q, grads = jax.value_and_grad(objective, allow_int=True)(state.actor)
         params, opt_state = base.descend(actor_optimizer, state.actor, state.actor_opt_state, grads)
-        state = state._replace(
+        return state._replace(
             actor=params,
             actor_opt_state=opt_state,
             target_actor=follow(params, state.target_actor),
             target_critic=follow(state.critic, state.target_critic),
+            actor_q=-minus_q.astype(jnp.float32),
         )
-        return state, -minus_q
 
     def update(
         before: DDPGState, batch: Transition, key: Array, actor_is_due: bool | None = None
@@ -171,16 +174,17 @@ def ddpg(
         critic_key, actor_key = jax.random.split(key)
         state, metrics = move_critics(before, batch, critic_key)
         if actor_period == 1:
-            state, mean_q = move_actor(state, before.critic, batch.obs, actor_key)
-            return state, metrics | {"mean_q": mean_q}
+            state = move_actor(state, before.critic, batch.obs, actor_key)
+            return state._replace(actor_q=None), metrics | {"mean_q": state.actor_q}
         due, phase = jnp.divmod(state.actor_phase + 1, actor_period)
         moves = due if actor_is_due is None else int(actor_is_due)
         state = platforms.repeat(
-            moves, 1, lambda _, s: move_actor(s, s.critic, batch.obs, actor_key)[0], state
+            moves, 1, lambda _, s: move_actor(s, s.critic, batch.obs, actor_key), state
         )
-        return state._replace(actor_phase=phase), metrics
+        mean_q = jnp.where(state.actor_q == 0, metrics["mean_q"], state.actor_q)
+        return state._replace(actor_phase=phase), metrics | {"mean_q": mean_q}
 
-    return Agent(init, act, update, policy, state_axes=DDPGState(0, 0, 0, 0, 0, 0, None))
+    return Agent(init, act, update, policy, state_axes=DDPGState(0, 0, 0, 0, 0, 0, None, 0))
 
 
 td3 = partial(ddpg, twin_critics=True, actor_period=2, smoothing=0.2, tau=0.005)

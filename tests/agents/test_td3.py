@@ -130,3 +130,19 @@ def test_vmapped_updates_of_the_real_networks_equal_the_plain_algorithm():
         ours, plain = jax.jit(jax.vmap(both))(jax.random.split(jax.random.key(0), 2))
     for got, wanted in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=2e-7)
+
+
+@pytest.mark.parametrize("period", [1, 2, 3])
+def test_mean_q_is_the_value_of_the_actors_own_actions_at_any_period(period):
+    actor = SimpleNamespace(init=lambda *_: jnp.ones(1), apply=lambda w, obs: 0.5 * w * obs)
+    critic = SimpleNamespace(init=lambda *_: jnp.ones(1), apply=lambda w, obs, a: w * a[:, 0])
+    still, key, obs = optax.sgd(0.0), jax.random.key(0), jnp.ones((4, 1))
+    agent = agents.ddpg(
+        actor, critic, still, still, criterion=agents.BASELINE, sigma=0.1, actor_period=period
+    )
+    batch = agents.Transition(obs, Action(-obs, -obs), jnp.zeros(4), jnp.zeros(4, bool), obs)
+    state, reported = agent.init(key, obs), []
+    for _ in range(2 * period):
+        state, metrics = jax.jit(agent.update)(state, batch, key)
+        reported.append(metrics["mean_q"])
+    assert reported[period - 1 :] == [0.5] * (period + 1)
