@@ -1,10 +1,11 @@
-"""What checkpoints cost with a large Atari replay, and whether memory stays flat. Linux only.
+"""What checkpoints cost with large replays, and whether memory stays flat. Linux only.
 
 python experiments/benchmarks/checkpoints.py
 """
 
 import argparse
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -15,12 +16,12 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-INTERVAL_SECONDS = 600
+HERE = Path(__file__).parent
 
 
 def start(*args: object) -> psutil.Popen:
     command = [sys.executable, "-m", "ecjax", *map(str, args)]
-    return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return psutil.Popen(command, cwd=HERE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 def peak_gigabytes(process: psutil.Popen, status: int = 0) -> float:
@@ -57,7 +58,7 @@ def atari(folder: Path, slots: int) -> None:
     seconds = time.perf_counter() - began
     disk = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e9
     print(f"Replay: {2 * slots * 7080 / 1e9:.1f} GB, and {disk:.2f} GB on disk")
-    print(f"SIGTERM to exit: {seconds:.1f} s, or {seconds / INTERVAL_SECONDS:.1%} of the interval")
+    print(f"SIGTERM to exit: {seconds:.1f} s")
     print(f"Memory: {before:.2f} GB before the save, {peak:.2f} GB at the peak")
 
     for ending, status in [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)]:
@@ -68,6 +69,24 @@ def atari(folder: Path, slots: int) -> None:
         process.send_signal(ending)
         peak = peak_gigabytes(process, status)
         print(f"Resumed in {seconds:.0f} s with a peak of {peak:.2f} GB, then {ending.name}")
+
+
+def noise(folder: Path, gigabytes: float) -> None:
+    """Stop a sweep again and again, at any point of its saves, while its replay fills and turns."""
+    slots = int(gigabytes * 1e9 / 2 / 8000)
+    sweep = ["train", "--env", "noise_task:Noise", "--criterion", "surrogate", "--seeds", 2]
+    sweep += ["--out", folder, "--steps", 10**8, "--set", f"replay_size={slots}", "hidden=[8]"]
+    sweep += ["log_every=2000", "test_episodes=0", "update_every=1"]
+    rng = random.Random(0)
+    while steps_logged(folder) < 1.5 * slots:
+        before, process = steps_logged(folder), start(*sweep)
+        wait_until(folder, before + 1, process)
+        time.sleep(rng.uniform(0, 10))
+        began = time.perf_counter()
+        process.send_signal(signal.SIGTERM)
+        peak_gigabytes(process, 128 + signal.SIGTERM)
+        seconds, filled = time.perf_counter() - began, min(steps_logged(folder) / slots, 1)
+        print(f"Noise, {filled * gigabytes:.1f} GB: SIGTERM to exit {seconds:.1f} s", flush=True)
 
 
 def flat_memory(folder: Path) -> None:
@@ -85,6 +104,7 @@ def main() -> None:
     slots = parser.parse_args().slots
     with tempfile.TemporaryDirectory() as scratch:
         atari(Path(scratch, "atari"), slots)
+        noise(Path(scratch, "noise"), gigabytes=6)
         flat_memory(Path(scratch))
 
 
