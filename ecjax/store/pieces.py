@@ -20,6 +20,8 @@ from ecjax.store.outputs import checksum, remove_matching
 
 # Each holds a few times a piece's size in memory.
 WRITERS = 4
+# Negative levels find repeats but skip entropy coding, which is slow and gains little on floats.
+LEVEL = -1
 
 
 class Piece(NamedTuple):
@@ -100,7 +102,7 @@ class PieceStore:
         stream = io.BytesIO()
         for array in (piece.first, piece.slots):
             np.save(stream, array)
-        content = zstandard.compress(stream.getbuffer(), 1)
+        content = zstandard.compress(stream.getbuffer(), LEVEL)
         place = piece.block, piece.column, piece.slots.shape[1], piece.advance
         entry = Entry(checksum(content), *place)
         for copy in self._copies(entry)[: 1 + piece.has_spare]:

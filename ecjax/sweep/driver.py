@@ -189,6 +189,8 @@ class Driver:
                 return
             team.check()
             self._admit()
+            if self._halt.is_set():
+                continue
             team.post("steps", self._steps_done())
             team.post("idle", not self._waiting and not any(self._resident.values()))
             if team.leads:
@@ -247,7 +249,8 @@ class Driver:
         )
         memory_device = host_device() if job.part.host_replay else device
         self._resident[device].append(job)
-        job.start(self._plan, Placement(device, memory_device, max(hardware.cores // at_once, 1)))
+        placement = Placement(device, memory_device, max(hardware.cores // at_once, 1))
+        job.start(self._plan, placement, self._halt.is_set)
 
     def _hand_out(self, threads: futures.Executor) -> None:
         """Give each free slot the block that is furthest behind."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -72,10 +72,9 @@ class Job:
     def unsaved(self) -> Unsaved:
         slots, each = self.group.recipe.shapes.replay_size, self.group.footprint().replay
         per_slot, steps = self.part.block_size * each // slots, self.timetable.steps_per_cycle
-        spans = [
-            (b.cycle * steps, c * steps)
-            for b, c in zip(self.blocks, self.saved_cycles, strict=False)
-        ]
+        # A checkpoint in format 1 has no pieces to build on.
+        saved = [0] * len(self.blocks) if self._entries is None else self.saved_cycles
+        spans = [(b.cycle * steps, c * steps) for b, c in zip(self.blocks, saved, strict=False)]
         written = sum(min(now - then, slots) for now, then in spans)
         filled = sum(min(now, slots) - min(then, slots) for now, then in spans)
         return Unsaved(written * per_slot, filled * per_slot)
@@ -119,7 +118,8 @@ class Job:
         template = self.group.program(self.part.block_size).abstract_state
         snapshot.fill(template, snapshot.of_block(saved, self.saved_cycles.index(furthest)))
 
-    def start(self, plan: Plan, placement: Placement) -> None:
+    def start(self, plan: Plan, placement: Placement, halted: Callable[[], bool]) -> None:
+        """Load the part. Once `halted`, it stays without blocks."""
         blocks = [Block(plan, self.group, self.part, r, placement) for r in self.part.blocks]
         if checkpoint := self.checkpoints.latest:
             saved = checkpoint.state()
@@ -130,6 +130,8 @@ class Job:
                 own = self.history[np.isin(self.history["run"], block.runs)]
                 block.rows = list(own.reshape(-1, len(block.runs)))
             for piece in checkpoint.replay():
+                if halted():
+                    return
                 state = blocks[piece.block].state
                 assert state is not None and state.memory is not None
                 columns = saved_replay.put(state.memory.replay, piece).columns
