@@ -31,7 +31,7 @@ SWEEP_FLAGS = {
     "shard": "I/N",
 }
 # JAX ends every process this long after one has died. By then they have noticed, and saved.
-LOSS_SECONDS = 120
+LOSS_SECONDS = 180
 FIRST_RUN = object()
 
 
@@ -44,7 +44,7 @@ def main() -> NoReturn:
         except Exception:
             say(traceback.format_exc().rstrip())
             status = 1
-        if status:
+        if status > 128 or (status and _is_distributed()):
             _exit(status)
     sys.exit(status)
 

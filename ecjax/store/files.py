@@ -23,7 +23,7 @@ from ecjax.errors import InputError, StorageError
 
 T = TypeVar("T")
 
-RETRY_SECONDS = (0.05, 0.2, 1.0)
+RETRY_SECONDS = (0.05, 0.2, 1.0, 4.0)
 LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
 TRANSFERS_AT_ONCE = 16
 _ADVICE = {
@@ -147,11 +147,16 @@ class Location:
                 with reporting_failure(self, verb):
                     return attempt()
             except StorageError as error:
-                if getattr(error.__cause__, "errno", None) in LASTING:
+                if not may_pass(error):
                     raise
             time.sleep(wait)
         with reporting_failure(self, verb):
             return attempt()
+
+
+def may_pass(error: StorageError) -> bool:
+    cause = error.__cause__
+    return cause is not None and getattr(cause, "errno", None) not in LASTING
 
 
 def each(function: Callable[[Any], T], items: list[Any]) -> list[T]:

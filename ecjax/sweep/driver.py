@@ -17,7 +17,7 @@ import numpy as np
 from ecjax.errors import Stopped, StorageError, describe
 from ecjax.messages import say
 from ecjax.platforms import host_device
-from ecjax.store import metrics
+from ecjax.store import files, metrics
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import METRICS, Folder, Manifest
 from ecjax.sweep import memory, signals
@@ -209,7 +209,7 @@ class Driver:
             self._retire()
             self._save_if_due()
             if team.leads and time.monotonic() >= self._next_metrics:
-                self._write_metrics()
+                self._refresh_metrics()
 
     def _pass_on(self, now: bool = False) -> None:
         for block in self._busy.values() if now else ():
@@ -306,6 +306,16 @@ class Driver:
     def _save(self, job: Job) -> None:
         self._check_hold()
         job.save()
+
+    def _refresh_metrics(self) -> None:
+        """No training depends on metrics.csv, so a fault that may pass does not stop it."""
+        try:
+            self._write_metrics()
+        except StorageError as error:
+            if not files.may_pass(error):
+                raise
+            say(f"metrics.csv is behind, and training goes on: {str(error).partition(';')[0]}.")
+            self._next_metrics = time.monotonic() + METRICS_SECONDS
 
     def _write_metrics(self, is_final: bool = False) -> None:
         began = time.monotonic()

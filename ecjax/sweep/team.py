@@ -14,8 +14,8 @@ import orbax.checkpoint as ocp
 from ecjax.errors import HostError, HostLost, InputError, Stopped, describe
 
 PULSE_SECONDS = 1.0
-# Well within the time after which JAX itself ends a process whose fellow has died.
-SILENCE_SECONDS = 20.0
+# Starting many simulators can hold up every Python thread of a healthy host for a while.
+SILENCE_SECONDS = 60.0
 POLL_SECONDS = 0.02
 _sweep_numbers = itertools.count()
 

@@ -105,7 +105,7 @@ class Campaign:
             self._let_it_train()
         (self.switches / "on").touch()
         wait_for((self.switches / "struck").exists)
-        time.sleep(self.rng.uniform(0, 1.6) ** 2)
+        time.sleep(self.rng.uniform(0, 2) ** 3)
         (self.switches / "on").unlink()
         self._numbers, host = sweeps.newest_numbers(self.folder), self._hosts[0]
         wait_for(

@@ -177,3 +177,9 @@ def test_a_lease_outlives_any_error_and_an_unreadable_one_is_not_ours(monkeypatc
         while Path("out/.lease").read_text() == before:
             assert time.monotonic() < deadline
         check()
+
+
+def test_a_passing_fault_in_writing_the_metrics_does_not_stop_training(failing_reads, capsys):
+    failing_reads["written/metrics.csv.json"] = 4
+    assert train_small("out").summary()["step"][0] == 1200
+    assert "training goes on" in capsys.readouterr().err
