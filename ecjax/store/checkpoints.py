@@ -93,7 +93,7 @@ class PartCheckpoints:
         self.path = folder.checkpoints / f"part-{part:04d}"
         self.pieces = PieceStore(self.path)
         self.latest: Checkpoint | None = None
-        self._mark = folder.records / "saved" / self.path.name
+        self._mark = folder.saved_marks / self.path.name
         self.passed_over: list[Checkpoint] = []
         """Newer than the latest, but damaged or incomplete."""
 

@@ -52,10 +52,12 @@ class Folder:
         self.manifest = self.path / "sweep.json"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
-        self.records = self.path / RECORDS
+        self.own_metrics = self.path / RECORDS / "metrics.csv.zst"
+        self.saved_marks = self.path / RECORDS / "saved"
+        """An empty file for each part that has had a checkpoint."""
         self.sweep_files = Outputs(self.path, "sweep file", lambda name: True)
         """config.toml and metrics.csv."""
-        self._spare_manifest = self.records / "sweep.json"
+        self._spare_manifest = self.path / RECORDS / "sweep.json"
 
     def outputs(self, kind: str) -> Outputs:
         """For what is made from a sweep's results, here or in a folder that holds no sweep."""
@@ -97,6 +99,18 @@ class Folder:
     def write_settings(self, manifest: Manifest) -> None:
         self.sweep_files.write({CONFIG: tomli_w.dumps(manifest.config).encode()})
         self.write_manifest(manifest)
+
+    def has_own_records(self) -> bool:
+        """Not if `rm *` or `cp *` has changed the sweep and left the hidden records as they were."""
+        content = self.manifest.read()
+        is_same = content == self._spare_manifest.read()
+        return content is not None and (is_same or self._parsed(content) is None)
+
+    def drop_foreign_records(self) -> None:
+        if not self.has_own_records():
+            self.own_metrics.remove()
+        if not self.manifest.exists():
+            self.saved_marks.remove()
 
     def edited_config(self) -> parse.Config | None:
         """config.toml, unless it is absent or known to be as ecjax wrote it."""

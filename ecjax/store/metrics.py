@@ -20,7 +20,6 @@ from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import METRICS, Folder, Manifest
 from ecjax.store.rows import COLUMNS, COUNTS, ROW
 
-OWN_COPY = "metrics.csv.zst"
 
 
 def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.DataFrame:
@@ -52,7 +51,9 @@ def as_csv(rows: pd.DataFrame) -> bytes:
 
 
 def write(folder: Folder, manifest: Manifest, history: Sequence[np.ndarray]) -> None:
-    _write(folder, as_csv(table(manifest, history)))
+    content = as_csv(table(manifest, history))
+    folder.own_metrics.write(zstandard.ZstdCompressor(1, write_checksum=True).compress(content))
+    folder.sweep_files.write({METRICS: content})
 
 
 def read(folder: Folder, manifest: Manifest) -> pd.DataFrame:
@@ -65,7 +66,7 @@ def restore(folder: Folder, manifest: Manifest) -> bool:
     """Write a finished sweep's metrics.csv again if it is gone or changed, and say if it was."""
     content = _true_csv(folder, manifest)
     if is_changed := (folder.path / METRICS).read() != content:
-        _write(folder, content)
+        folder.sweep_files.write({METRICS: content})
     return is_changed
 
 
@@ -77,16 +78,10 @@ def unfinished_runs(manifest: Manifest, rows: Any) -> list[int]:
     return np.setdiff1d(manifest.runs, ended).tolist()
 
 
-def _write(folder: Folder, content: bytes) -> None:
-    (folder.records / OWN_COPY).write(
-        zstandard.ZstdCompressor(1, write_checksum=True).compress(content)
-    )
-    folder.sweep_files.write({METRICS: content})
-
-
 def _true_csv(folder: Folder, manifest: Manifest) -> bytes:
     with contextlib.suppress(zstandard.ZstdError):
-        return zstandard.decompress((folder.records / OWN_COPY).read() or b"")
+        if folder.has_own_records():
+            return zstandard.decompress(folder.own_metrics.read() or b"")
     numbers = [number for number, part in enumerate(manifest.parts) if part["runs"]]
     found = (PartCheckpoints(folder, number).newest_history() for number in numbers)
     saved = table(manifest, [history for history in found if history is not None])

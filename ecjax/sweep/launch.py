@@ -148,6 +148,7 @@ class _Launch:
         if self._prepare() is None:
             return None
         self._check_hold = self._held.enter_context(lock.hold(self._folder))
+        self._folder.drop_foreign_records()
         return _as_note(self._prepare())
 
     def _prepare(self) -> Manifest | None:
@@ -162,12 +163,15 @@ class _Launch:
         if _is_complete(folder, found, plan.config):
             _show_finished(folder, found, self._watch)
             return None
-        has_trained = found.finished or any(
-            each.was_saved() for each in _checkpoints(folder, found)
-        )
-        if found.finished and not (folder.checkpoints.exists() or plan.machine.retrain_lost):
-            raise InputError(f"{folder.name} has lost its checkpoints; start a new sweep")
+        saved = _checkpoints(folder, found)
+        is_lost = found.finished and not all(each.newest_complete() for each in saved)
+        if is_lost and not plan.machine.retrain_lost:
+            raise InputError(
+                f"{folder.name} has lost its checkpoints; restore them from a copy, or train "
+                "from the start with --set retrain_lost=true"
+            )
         # The layout is kept only for the checkpoints' sake.
+        has_trained = found.finished or any(each.was_saved() for each in saved)
         parts = found.parts if has_trained or folder.checkpoints.exists() else self._new_parts
         kept = {name: getattr(found, name) for name in ("sittings", "changes", "first_format")}
         given = found.given if _has_same_length(found, plan.config) else None

@@ -1,6 +1,7 @@
 """ecjax overwrites and deletes only what it wrote, and metrics.csv is an output."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -103,3 +104,16 @@ def test_results_outlive_the_checkpoints_and_the_records(capsys):
         shutil.rmtree(f"out/{name}")
         assert train("out", **GRID).metrics.equals(wanted)
         assert "has lost its checkpoints" in refusal(capsys, ["eval", "out"])
+
+
+def test_hidden_records_that_outlive_their_sweep_are_not_believed():
+    def empty_as_a_shell_does():
+        subprocess.run("rm -r out/*", shell=True, check=True)
+
+    other = train("other", **GRID | {"gamma": 0.5}).metrics
+    train("out", **GRID)
+    empty_as_a_shell_does()
+    subprocess.run("cp -r other/* out", shell=True, check=True)
+    assert ecjax.Results("out").metrics.equals(other)
+    empty_as_a_shell_does()
+    assert train("out", **GRID | {"steps": 100}).metrics["step"].max() == 100
