@@ -156,6 +156,7 @@ def evaluate(
     config = saved.config_of(manifest).overridden_by(Config(objects=passed))
     plan = make_plan(config, as_format_1=manifest.first_format == 1)
     levels = retest.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
+    provenance.refuse_other_x64(files, manifest)
     groups, code = provenance.tried(plan)
     provenance.refuse_changes(files, manifest, code, accept_changed_code)
     pictures = {}

@@ -31,6 +31,7 @@ Fingerprint = dict[str, str | None]
 LIBRARIES = {"ecjax", "jax", "flax", "optax", "numpy", "gymnax", "gymnasium", "brax", "mujoco"}
 MAX_DEPTH = 40
 MAX_NAMED_KEYS = 100
+UNORDERED = " (in a set)"
 
 
 def of(objects: Sequence[Any]) -> Fingerprint:
@@ -39,7 +40,10 @@ def of(objects: Sequence[Any]) -> Fingerprint:
     while walk.pending:
         name, value = walk.pending.popleft()
         walk.parts[name].append(walk.definition(value))
-    return {name: _digest(texts) for name, texts in sorted(walk.parts.items())}
+    return {
+        name: _digest(sorted(map(repr, texts)) if name.endswith(UNORDERED) else texts)
+        for name, texts in sorted(walk.parts.items())
+    }
 
 
 def settled(before: Fingerprint, after: Fingerprint) -> Fingerprint:
@@ -65,10 +69,16 @@ class _Walk:
         self.pending: collections.deque[tuple[str, Any]] = collections.deque()
         self._seen: dict[Any, Any] = {}
         """It holds on to the objects, so that no id is used twice."""
+        self._open: set[int] = set()
+        self._open_sets = 0
 
     def add(self, name: str, value: Any, depth: int = 0) -> None:
-        if self._is_new(value, name):
-            self.parts[name].append(self._value(name, value, depth))
+        place = name + UNORDERED * (self._open_sets > 0)
+        try:
+            self.parts[place].append(self._value(name, value, depth))
+        except Exception:
+            # Any object may refuse to be looked into.
+            self.parts[place].append(type(value).__name__)
 
     def definition(self, thing: Any) -> Any:
         if isinstance(thing, FunctionType):
@@ -87,16 +97,26 @@ class _Walk:
             return PurePath(value).suffix and PurePath(value).name
         if isinstance(value, str | bytes | numbers.Number | range | PurePath | enum.Enum | None):
             return repr(value.item() if isinstance(value, np.generic) else value)
-        if isinstance(value, FunctionType | type):
-            return self._reference(value, inner)
         if isinstance(value, np.dtype | ModuleType):
             return getattr(value, "__name__", None) or str(value)
         if hasattr(type(value), "__array__"):
             with contextlib.suppress(TypeError):
                 array = np.asarray(value)
                 return inner(array.tolist()) if array.dtype == object else _array(array)
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH or id(value) in self._open:
             return None
+        is_set = isinstance(value, set | frozenset)
+        self._open.add(id(value))
+        self._open_sets += is_set
+        try:
+            return self._contents(name, value, depth, inner)
+        finally:
+            self._open.remove(id(value))
+            self._open_sets -= is_set
+
+    def _contents(self, name: str, value: Any, depth: int, inner: Any) -> Any:
+        if isinstance(value, FunctionType | type):
+            return self._reference(value, inner)
         if isinstance(value, list | tuple):
             return [inner(type(value)), *map(inner, value)]
         if isinstance(value, set | frozenset):
@@ -125,7 +145,7 @@ class _Walk:
         if is_function and hasattr(thing, "__wrapped__"):
             return inner(thing.__wrapped__)
         # A library's closure holds the arguments that made it, such as an initialiser's scale.
-        return thing.__name__, inner(list(_closure(thing).values()) if is_function else [])
+        return thing.__name__, list(map(inner, _closure(thing).values() if is_function else ()))
 
     def _function(self, function: FunctionType) -> str:
         own = _name(function)
@@ -145,7 +165,8 @@ class _Walk:
 
     def _add_global(self, module: str, name: str, value: Any, words: Mapping[str, Any]) -> None:
         if not isinstance(value, ModuleType):
-            self.add(f"{module}.{name}", value)
+            if self._is_new(value, (module, name)):
+                self.add(f"{module}.{name}", value)
         elif self._is_users(value.__name__) and self._is_new(value, tuple(words)):
             for word in (word for word in words if word in vars(value)):
                 self._add_global(value.__name__, word, vars(value)[word], words)

@@ -163,3 +163,24 @@ print(fingerprint.of([Mine(), Mine, *gymnax.make("Pendulum-v1"), optax.adam(1e-3
     first, second = (run.communicate()[0] for run in runs)
     assert first == second
     assert b"__main__.Mine.__call__" in first
+
+
+class Cell:
+    def __init__(self, height):
+        self.height, self.neighbours = height, []
+
+
+class Shy:
+    def __array__(self, *_, **__):
+        raise RuntimeError("detach me first")
+
+
+def test_cycles_sets_repeats_and_objects_that_resist():
+    def world(*heights):
+        cells = [Cell(height) for height in heights]
+        for cell in cells:
+            cell.neighbours += [cells, cells, cell.neighbours]
+        return fingerprint.of([cells, {Cell(height) for height in range(20)}, Shy()])
+
+    assert world(1, 2, 1) == world(1, 2, 1)
+    assert fingerprint.changed(world(1, 2, 1), world(1, 2, 2)) == ["Cell().height"]

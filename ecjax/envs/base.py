@@ -41,6 +41,8 @@ class Env(abc.ABC):
     """The library, its version and the protocol, to be saved with the results."""
     users_code: Sequence[Any] = ()
     """The objects that define the task, if it may be edited while keeping its name."""
+    first_steps: str | None = None
+    """A summary of the trial, if it shows parameters that `users_code` does not hold."""
     can_render = False
     alpha_map: np.ndarray | None = None
     """A noise level per state, if the task comes with one."""

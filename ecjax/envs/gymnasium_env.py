@@ -17,6 +17,7 @@ from ecjax.envs.spaces import Spec, make_spec
 from ecjax.errors import InputError, trying
 
 TRIAL_SECONDS = 2.0
+FEWEST_TRIAL_STEPS = 20
 _using_global_generators = threading.RLock()
 
 
@@ -54,9 +55,13 @@ class GymnasiumEnv(HostEnv):
     def try_out(self) -> None:
         with trying(self._name):
             first, self._uses_global = self._play(TRIAL_STEPS, time.monotonic() + TRIAL_SECONDS)
-            second, _ = self._play(len(first) - 1, np.inf)
-        if first != second:
+            second, _ = self._play(len(first), np.inf)
+        if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True)):
             self.details["repeatable"] = False
+            return
+        # This shows an edited model file too. Few digits, since machines round differently.
+        sums = np.sum(first[:FEWEST_TRIAL_STEPS], axis=0)
+        self.first_steps = " ".join(f"{each:.4g}" for each in sums)
 
     def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
         return self._pool(seeds, self._uses_global, {"render_mode": "rgb_array"} if render else {})
@@ -69,7 +74,7 @@ class GymnasiumEnv(HostEnv):
         return GymnasiumPool(self._name, simulators, self.spec)
 
     def _play(self, steps: int, deadline: float) -> tuple[list[Any], bool]:
-        """What random play from one seed shows, and whether it drew from a global generator."""
+        """A few numbers for each step of random play, and whether it used a global generator."""
         rng, spec = np.random.default_rng(0), self.spec
         size = (steps, 1, len(spec.action_low))
         chosen = (
@@ -79,11 +84,13 @@ class GymnasiumEnv(HostEnv):
         )
         with contextlib.closing(self._pool([0], True, {})) as pool:
             pool.is_checked = True
-            shown: list[Any] = [pool.reset().tobytes()]
+            pool.reset()
+            shown = []
             for action in np.asarray(spec.env_action(jnp.asarray(chosen))):
                 pool.send(action)
-                shown.append([each.tobytes() for each in pool.receive()[:5]])
-                if time.monotonic() > deadline:
+                obs, _, reward, _, ended, *_ = pool.receive()
+                shown.append([np.abs(obs.astype(float)).sum(), reward[0], ended[0]])
+                if len(shown) >= FEWEST_TRIAL_STEPS and time.monotonic() > deadline:
                     break
             return shown, pool.simulators[0].has_drawn
 

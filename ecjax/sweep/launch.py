@@ -158,6 +158,7 @@ class _Launch:
         if found is None:
             return describe(plan, self._new_parts, given=self._given, code=self._tried.code)
         self._check(found)
+        provenance.refuse_other_x64(folder, found)
         accepted = plan.machine.accept_changed_code
         provenance.refuse_changes(folder, found, self._tried.code, accepted)
         if _is_complete(folder, found, plan.config):

@@ -27,12 +27,14 @@ ROLES = TAKES_OBJECTS + TAKES_FUNCTIONS
 def tried(plan: Plan) -> tuple[dict[int, Group], Code]:
     """Try the tasks and networks out. Gives each run's group, and the user's code."""
     sources = _named_code([variant.settings for variant in plan.variants], plan.config.objects)
-    sources |= {v.settings["env"]: v.env.users_code for v in plan.variants if v.env.users_code}
+    tasks = {v.settings["env"]: v.env for v in reversed(plan.variants) if v.env.users_code}
+    sources |= {name: task.users_code for name, task in tasks.items()}
     before = {name: fingerprint.of(source) for name, source in sources.items()}
     groups = layout.find_groups(plan)
-    return groups, {
-        n: fingerprint.settled(before[n], fingerprint.of(s)) for n, s in sources.items()
-    }
+    code = {n: fingerprint.settled(before[n], fingerprint.of(s)) for n, s in sources.items()}
+    for name, task in tasks.items():
+        code[name]["what it shows or pays"] = task.first_steps
+    return groups, code
 
 
 def networks_of(settings: dict[str, Any], objects: Mapping[str, Any]) -> Code:
@@ -46,13 +48,16 @@ def changed_code(manifest: Manifest, code: Code) -> dict[str, str]:
     return {name: parts[0] for name, parts in found.items() if parts}
 
 
-def refuse_changes(folder: Folder, manifest: Manifest, code: Code, accepted: bool) -> None:
+def refuse_other_x64(folder: Folder, manifest: Manifest) -> None:
     if manifest.x64 not in (None, is_x64()):
         state = "on" if manifest.x64 else "off"
         raise InputError(
             f"{folder.name} was trained with JAX's 64-bit mode {state}; "
             f"set JAX_ENABLE_X64={int(bool(manifest.x64))}"
         )
+
+
+def refuse_changes(folder: Folder, manifest: Manifest, code: Code, accepted: bool) -> None:
     for name, part in () if accepted else changed_code(manifest, code).items():
         raise InputError(
             f"{name} has changed since {folder.name} was trained ({part} differs); restore it, "

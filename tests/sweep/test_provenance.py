@@ -14,6 +14,7 @@ from ecjax.config import defaults
 from ecjax.sweep import provenance
 from tests import probes
 from tests.helpers import contents, flags, interrupt, refusal, train
+from tests.shifted import Shifted
 
 TABLE = {"agent": "tabular", "criterion": "expected", "seeds": 2, "steps": 200, "log_every": 20}
 GRID = TABLE | {"env": "grid/cliff", "time_limit": 10}
@@ -164,3 +165,21 @@ def test_leaving_a_setting_out_is_another_command():
     train("out", gamma=0.5, **GRID)
     with pytest.raises(InputError, match=r"gamma was 0\.5 and is now 0\.99"):
         train("out", **GRID)
+
+
+class FromAFile(Shifted):
+    def __init__(self):
+        self.scale = float(Path("model.txt").read_text())
+
+    def step(self, action):
+        state, reward, *rest = super().step(action)
+        return state, self.scale * (reward + 2), *rest
+
+
+def test_an_edited_model_file_shows_in_the_trial():
+    gymnasium.register("FromAFile-v0", FromAFile, max_episode_steps=5)
+    Path("model.txt").write_text("1")
+    train("out", env="gymnasium/FromAFile-v0", **TABLE)
+    Path("model.txt").write_text("1.01")
+    with pytest.raises(InputError, match="what it shows or pays differs"):
+        train("out", env="gymnasium/FromAFile-v0", **TABLE)
