@@ -34,6 +34,7 @@ def make(env_id: str, objects: Mapping[str, Any] | None = None, **options: Any) 
         fix = suggest(env_id, known, "`ecjax envs` lists them")
         raise InputError(f"unknown environment {env_id!r}; {fix}")
     if library in ("gymnax", "brax"):
+        options.pop("channels", None)
         return _shared_jax_env(library, name, **options)
     return _adapter(library).make(name, **options)
 

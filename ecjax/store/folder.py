@@ -101,7 +101,7 @@ class Folder:
         self.write_manifest(manifest)
 
     def has_own_records(self) -> bool:
-        """Not if `rm *` or `cp *` has changed the sweep and left the hidden records as they were."""
+        """Not if `rm *` or `cp *` has changed the sweep and left the hidden records behind."""
         content = self.manifest.read()
         is_same = content == self._spare_manifest.read()
         return content is not None and (is_same or self._parsed(content) is None)

@@ -1,6 +1,7 @@
 """Whether a command repeats the one that began a sweep, and which folder it then means."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
@@ -56,20 +57,27 @@ def default_folder(config: Config, tried: Tried) -> str:
     """The folder under runs/ that holds this command's sweep, or else a new one."""
     plan, _, code = tried
     own = Folder(_name(plan, code))
-    with contextlib.suppress(InputError):
-        former = Folder(_name(make_plan(config, as_format_1=True), {}))
-        if not own.manifest.exists() and former.read_manifest().first_format == 1:
-            return former.name
     stem = own.name.removeprefix(f"{RUNS}/").rpartition("-")[0]
     pattern = rf"{re.escape(stem)}-[0-9a-f]{{8}}(-\d+)?"
     names = [f"{RUNS}/{name}" for name in own.path.parent.names() if re.fullmatch(pattern, name)]
+
+    @functools.cache
+    def former_name() -> str | None:
+        try:
+            return _name(make_plan(config, as_format_1=True), {})
+        except InputError:
+            return None
+
     reason, taken = None, set[str]()
     for name in sorted(names, key=lambda name: not name.startswith(own.name)):
         try:
             manifest = Folder(name).read_manifest()
         except InputError:
             continue
-        if manifest.config == plan.config.as_table() or manifest.given == given_settings(config):
+        if manifest.first_format == 1 and name == former_name():
+            return name
+        is_same = manifest.config == plan.config.as_table()
+        if is_same or manifest.given == given_settings(config):
             if (why := _why_not(manifest, tried)) is None:
                 return name
             reason, taken = f"{name} holds these settings, but {why}.", taken | {name}
