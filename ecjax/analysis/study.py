@@ -55,6 +55,10 @@ class Design:
         """The axes that say what the criteria are compared on."""
         return [axis for axis in self.axes if axis not in self.line_axes]
 
+    def follows_the_task(self, axis: str) -> bool:
+        """Whether an axis has one value for each task."""
+        return self.keys(["env", axis]).max() == self.keys(["env"]).max()
+
     def keys(self, names: Sequence[str]) -> np.ndarray:
         """A number for each variant, shared by those that agree in these settings."""
         return _keys(self.variants, names)
@@ -87,7 +91,7 @@ def design_of(manifests: Sequence[Manifest]) -> tuple[Design, list[np.ndarray]]:
     """The design, and for each manifest the places of its variants in it."""
     numbered: dict[str, int] = {}
     variants: list[Settings] = []
-    families, places, edited = [], [], _edited_versions(manifests)
+    tasks, places, edited = [], [], _edited_versions(manifests)
     for manifest in manifests:
         own = []
         for variant, task in zip(
@@ -96,7 +100,7 @@ def design_of(manifests: Sequence[Manifest]) -> tuple[Design, list[np.ndarray]]:
             own.append(numbered.setdefault(_identity(variant, list(variant)), len(numbered)))
             if own[-1] == len(variants):
                 variants.append(variant)
-                families.append(task["spec"]["family"])
+                tasks.append(task)
         places.append(np.array(own))
 
     points = _sweep_points(manifests, places)
@@ -108,14 +112,14 @@ def design_of(manifests: Sequence[Manifest]) -> tuple[Design, list[np.ndarray]]:
     add_ons = (name for name, setting in SETTINGS.items() if setting.add_on)
     names = list(dict.fromkeys(["env", "agent", "steps", *add_ons, *SETTINGS, *ORIGINS]))
     swept = {axis for manifest in manifests for axis in manifest.axes}
-    axes = set(differences.shown(variants, swept, [manifest.given for manifest in manifests]))
+    axes = set(differences.shown(variants, tasks, swept))
     axes |= _differing_origins(variants)
     axes |= _deciding(variants, axes - by_criterion, [n for n in names if n not in by_criterion])
     axes |= _deciding(variants, axes, names)
     ordered = [name for name in dict.fromkeys((*SETTINGS, *ORIGINS)) if name in axes]
     line_axes = [axis for axis in ordered if axis in by_criterion]
-    tasks = (task["details"] for manifest in manifests for task in manifest.environments)
-    is_repeatable = all(details.get("repeatable", True) for details in tasks)
+    families = [task["spec"]["family"] for task in tasks]
+    is_repeatable = all(task["details"].get("repeatable", True) for task in tasks)
     baselines = _baselines(variants, points)
     return Design(variants, families, ordered, line_axes, baselines, is_repeatable), places
 

@@ -49,7 +49,10 @@ def by_variant(study: Study) -> pd.DataFrame:
 
 
 def summarize(study: Study) -> pd.DataFrame:
-    return by_variant(study).reset_index(drop=True).infer_objects()
+    table = by_variant(study).reset_index(drop=True)
+    numeric = ("integer", "floating", "mixed-integer-float")
+    axes = [axis for axis in study.design.axes if pd.api.types.infer_dtype(table[axis]) in numeric]
+    return table.assign(**{axis: pd.to_numeric(table[axis]) for axis in axes})
 
 
 def cells(table: pd.DataFrame, score: str) -> pd.Series:

@@ -9,6 +9,8 @@ from ecjax.analysis import paper, statistics, summary, wording
 from ecjax.analysis.study import Study
 from ecjax.analysis.summary import PHASES
 
+NAMING = ("agent", "alpha", "sigma")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -88,6 +90,8 @@ def across_tasks(study: Study) -> Table | None:
     """Aggregates over environments, for each setting that several of them share."""
     design, runs = study.design, summary.with_gains(study)
     other_axes = [axis for axis in design.task_axes if axis != "env"]
+    # A value that is particular to each task must not keep the tasks apart.
+    other_axes = [a for a in other_axes if a in NAMING or not design.follows_the_task(a)]
     runs["env"] = np.array([variant["env"] for variant in design.variants])[runs["variant"]]
     runs["line"] = design.keys(design.line_axes)[runs["variant"]]
     is_atari = runs["env"].isin(paper.RANDOM_AND_HUMAN).all()

@@ -112,7 +112,7 @@ def absences(study: Study, why: str) -> list[str]:
 
 
 def warnings(study: Study) -> list[str]:
-    return [*_about_runs(study), *_about_gains(study), *_about_folders(study)]
+    return [*_about_runs(study), *_about_cases(study), *_about_gains(study), *_about_folders(study)]
 
 
 def _about_runs(study: Study) -> Iterable[str]:
@@ -147,6 +147,21 @@ def _about_runs(study: Study) -> Iterable[str]:
             yield f"{count} run(s) are {text}: {_some(absences(study, why), '; ')}."
 
 
+def _about_cases(study: Study) -> Iterable[str]:
+    """What the user gave to some tasks or agents, where no column shows it."""
+    variants, hidden = study.design.variants, {*study.design.axes, *differences.WITHOUT_EFFECT}
+    cases = (case for s in study.sources for case in (s.manifest.given or {}).get("case", []))
+    given = {name for case in cases for name in case} & differences.varying(variants) - hidden
+    values = (
+        f"{n} = {v[n]} for {v['env']}, {v['agent']}"
+        for n in sorted(given)
+        for v in variants
+        if n in v
+    )
+    if named := list(dict.fromkeys(values)):
+        yield f"Set by case: {_some(named, '; ')}."
+
+
 def _about_gains(study: Study) -> Iterable[str]:
     design, scored = study.design, study.final["variant"].unique()
     variants, ignored = design.variants, {*CRITERION_ONLY, *differences.WITHOUT_EFFECT}
@@ -157,11 +172,15 @@ def _about_gains(study: Study) -> Iterable[str]:
             "that the sweep gave another value."
         )
     conscious = [v for v in scored if variants[v]["criterion"] != "baseline"]
-    seeds = study.final.groupby("variant")["seed"].agg(set)
+    runs = study.final.groupby("variant")[["seed", "step"]]
+    seeds = {variant: set(own.itertuples(index=False)) for variant, own in runs}
     alone = [v for v in conscious if not seeds[v] & seeds.get(design.baselines.get(v), set())]
     if alone and len(conscious) < len(scored):
         named = _some([label(variants[v], design.axes) for v in alone], "; ")
-        yield f"No baseline shares the settings and seeds of these, so they have no gain: {named}."
+        yield (
+            f"No baseline shares the settings, seeds and length of these, "
+            f"so they have no gain: {named}."
+        )
 
 
 def origins(manifests: Sequence[Manifest]) -> Iterable[str]:

@@ -8,27 +8,28 @@ from ecjax.config.settings import SETTINGS
 
 # When a run is measured changes nothing that it learns.
 WITHOUT_EFFECT = ("log_every", "test_every")
+BY_TASK = ("time_limit", "conv", "channels", "normalize_obs")
+"""Their defaults follow the task itself."""
 # For these, being left out is a value.
 UNSET = {name: setting.default for name, setting in SETTINGS.items() if setting.add_on}
 UNSET |= dict.fromkeys(("network", "actor_network", "critic_network", "base_policy"))
 
 
 def shown(
-    variants: Sequence[dict[str, Any]], axes: Iterable[str], commands: Iterable[Any]
+    variants: Sequence[dict[str, Any]], tasks: Sequence[dict[str, Any]], axes: Iterable[str]
 ) -> list[str]:
-    """The axes, what a `[[case]]` varied, and whatever else varies for one task and agent.
+    """The axes, and whatever else varies among runs that have the same defaults.
 
-    `commands` are tables of the settings that users gave. Defaults that merely follow the task or
-    the agent are left out.
+    `tasks` are the variants' `environments` in sweep.json.
     """
-    by_case = {
-        name for given in commands for case in (given or {}).get("case", []) for name in case
-    }
-    alike = collections.defaultdict(list)
-    for variant in variants:
-        alike[variant["env"], variant["agent"]].append(variant)
-    found = by_case & varying(variants)
-    found |= {name for same in alike.values() for name in varying(same)}
+    same_task, same_kind = collections.defaultdict(list), collections.defaultdict(list)
+    for variant, task in zip(variants, tasks, strict=True):
+        same_task[variant["env"], variant["agent"]].append(variant)
+        same_kind[task["spec"]["family"], task["details"]["library"], variant["agent"]].append(
+            variant
+        )
+    found = {name for same in same_kind.values() for name in varying(same)} - set(BY_TASK)
+    found |= {name for same in same_task.values() for name in varying(same)}
     named = {*axes, *found.difference(WITHOUT_EFFECT)}
     return [name for name in SETTINGS if name in named]
 

@@ -56,7 +56,9 @@ class GymnasiumEnv(HostEnv):
         with trying(self._name):
             first, self._uses_global = self._play(TRIAL_STEPS, time.monotonic() + TRIAL_SECONDS)
             second, _ = self._play(len(first), np.inf)
-        if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True)):
+        if not all(
+            np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True)
+        ):
             self.details["repeatable"] = False
             return
         # This shows an edited model file too. Few digits, since machines round differently.

@@ -21,7 +21,6 @@ from ecjax.store.folder import METRICS, Folder, Manifest
 from ecjax.store.rows import COLUMNS, COUNTS, ROW
 
 
-
 def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.DataFrame:
     """The swept settings of each variant, with None where one does not apply."""
     rows = [[_cell(variant.get(axis)) for axis in axes] for variant in variants]
@@ -31,7 +30,7 @@ def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.Dat
 def with_settings(manifest: Manifest, measured: pd.DataFrame) -> pd.DataFrame:
     """Put each row's swept settings and seed after its `run`."""
     variant, offset = np.divmod(measured["run"].to_numpy(int), manifest.config["seeds"])
-    shown = differences.shown(manifest.variants, manifest.axes, [manifest.given])
+    shown = differences.shown(manifest.variants, manifest.environments, manifest.axes)
     settings = variant_table(manifest.variants, shown).iloc[variant].reset_index(drop=True)
     settings["seed"] = manifest.config["seed_start"] + offset
     return pd.concat([measured[["run"]], settings, measured.drop(columns="run")], axis=1)

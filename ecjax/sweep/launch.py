@@ -299,4 +299,7 @@ def _show_finished(folder: Folder, manifest: Manifest, watch: Watch) -> None:
         if metrics.restore(folder, manifest):
             watch.finish(folder)
     if watch.progress:
-        say(f"{folder.name} holds this sweep, finished; these are its results.")
+        last = manifest.sittings[-1]
+        is_other = last.get("source") != provenance.own_source()
+        by = f" by another ecjax than this one ({last['versions']['ecjax']})" * is_other
+        say(f"{folder.name} holds this sweep, finished{by}; these are its results.")

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ecjax import InputError
-from ecjax.analysis import study, summary, wording
+from ecjax.analysis import study, summary, tables, wording
 from tests.analysis.made_up import sweep
 
 
@@ -126,8 +126,15 @@ def test_a_setting_that_a_case_gives_is_shown_everywhere():
     assert set(pd.read_csv("out/metrics.csv")["learning_rate"]) == {0.5, 0.001}
 
     by_task = [{"when": {"env": "grid/cliff"}, "gamma": 0.5}]
-    table, _ = table_and_text(sweep("tasks", env=["grid/cliff", "grid/t-cliff"], case=by_task))
-    assert table["gamma"].tolist() == [0.5] * 3 + [0.99] * 3
+    tasks = sweep("tasks", env=["grid/cliff", "grid/t-cliff"], case=by_task)
+    assert table_and_text(tasks)[0]["gamma"].tolist() == [0.5] * 3 + [0.99] * 3
+    assert len(tables.across_tasks(study.load([tasks])).rows) == 6
+
+    table, text = table_and_text(
+        sweep("kinds", env=["grid/cliff", "gymnax/Pendulum-v1"], case=by_task)
+    )
+    assert "gamma = 0.5 for grid/cliff, ddqn; gamma = 0.99 for gymnax/Pendulum-v1" in text
+    assert table["alpha"].dtype == table["sigma"].dtype == float
 
 
 def test_beside_a_grid_of_rates_each_gain_is_over_the_baseline_of_its_own_rate():

@@ -70,7 +70,7 @@ def test_without_a_sound_checkpoint_nothing_is_changed(capsys, lost):
     for file in list(PART.glob(lost)):
         file.unlink()
     before = contents("out")
-    assert "holds no sound checkpoint" in refusal(capsys, ["resume", "out", "--steps", 1200])
+    assert "retrain_lost=true" in refusal(capsys, ["resume", "out", "--steps", 1200])
     assert contents("out") == before
 
     resume(steps=1200, retrain_lost=True)
