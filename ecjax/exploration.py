@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ecjax.platforms import barrier_on_cpu, two_forms
+from ecjax.platforms import computed_once, two_forms
 
 
 class Action(NamedTuple):
@@ -105,7 +105,7 @@ def gaussian_draws(
     low, high = (per_dimension("a bound", bound, mean)[None] for bound in (low, high))
     # Drawn flat and held so, since a short last axis keeps a CPU from using its vectors.
     flat = jax.random.normal(key, (count * mean.size,), jnp.result_type(mean, float))
-    noise = barrier_on_cpu(flat).reshape(count, *mean.shape)
+    noise = computed_once(flat).reshape(count, *mean.shape)
     return jnp.clip(mean[None] + sigma * noise, low, high)
 
 

@@ -35,19 +35,14 @@ def two_forms(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any]) -> Call
     return lambda *arrays: forms[accelerated.value](*arrays)
 
 
-barrier_on_cpu = two_forms(jax.lax.optimization_barrier, lambda tree: tree)
-"""Keeps XLA's CPU back end from rearranging a value. On a GPU that would only add kernels."""
+def _through_a_branch(tree: Any) -> Any:
+    """XLA drops barriers just before it fuses, but by then it no longer removes this branch."""
+    zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+    return jax.lax.cond(jax.lax.optimization_barrier(True), lambda tree: tree, zeros, tree)
 
 
-def _through_a_division(small: Array) -> Array:
-    return jax.lax.div(3 * small.astype(jnp.int32), jnp.int32(3)).astype(small.dtype)
-
-
-computed_once = two_forms(_through_a_division, lambda small: small)
-"""Gives back whole numbers below 2²⁹, and keeps a CPU from computing them anew at every use.
-
-XLA drops barriers before it fuses, but never copies a division into several kernels.
-"""
+computed_once = two_forms(_through_a_branch, lambda tree: tree)
+"""Keeps a CPU from computing a value anew wherever it is used. On a GPU that would add kernels."""
 
 
 def repeat(

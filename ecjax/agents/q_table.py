@@ -78,10 +78,10 @@ def tabular(
 
     def act(state: TabularState, obs: Array, key: Array, explore: ArrayLike = 0.0) -> Action:
         tie_key, key = jax.random.split(key)
-        # Drawing is most of a step's work, so XLA must not repeat it wherever the action is used.
-        greedy = platforms.computed_once(exploration.greedy_action(tie_key, state.q[obs]))
+        greedy = exploration.greedy_action(tie_key, state.q[obs])
         action = base.act_discrete(key, obs, greedy, num_actions, explore, alpha, base_policy)
-        return jax.tree.map(platforms.computed_once, action)
+        # Drawing is most of a step's work, so XLA must not repeat it wherever the action is used.
+        return platforms.computed_once(action)
 
     def rate(visits: Array) -> Array:
         assert step_decay is not None
