@@ -212,13 +212,22 @@ def _name(thing: Any) -> str:
 
 def _is_written_by_hand(owner: type, name: str, member: Any) -> bool:
     """Python, dataclasses and flax add members of their own."""
+    if any(name in _added_by(base) for base in owner.__mro__ if _package(base) == "flax"):
+        return False
     if not name.startswith("__"):
-        return not inspect.ismemberdescriptor(member) and not name.startswith(("_abc_", "_parent"))
+        return not inspect.ismemberdescriptor(member) and not name.startswith("_abc_")
     function = inspect.unwrap(getattr(member, "__func__", member))
     if not isinstance(function, FunctionType) or function.__name__ != name:
         return False
     is_generated = dataclasses.is_dataclass(owner) and function.__code__.co_filename[0] == "<"
     return not is_generated or function.__code__.co_qualname.startswith(owner.__qualname__)
+
+
+@functools.cache
+def _added_by(base: type) -> set[str]:
+    """The data that a library's class gives to each subclass."""
+    members = vars(type("Empty", (base,), {}))
+    return {name for name, member in members.items() if not callable(member)}
 
 
 def _wrapped(value: Any) -> list[Any]:

@@ -145,6 +145,17 @@ def test_the_parameters_of_a_librarys_objects_count():
     assert all(fingerprint.changed(*map(fingerprint.of, pair)) for pair in pairs)
 
 
+def test_what_flax_adds_to_a_class_is_left_out_so_that_flax_may_be_upgraded():
+    class Scaled(nn.Module):
+        _scale = 2
+
+        def __call__(self, x):
+            return self._scale * x
+
+    members = {name.rpartition("Scaled")[2] for name in fingerprint.of([Scaled()])}
+    assert members == {"", "._scale", ".__call__", ".__call__: defaults", "its arguments"}
+
+
 def test_another_process_agrees():
     script = """
 import flax.linen as nn, gymnax, optax
