@@ -201,7 +201,8 @@ def mixed(scratch: Path, count: int, rng: random.Random, has_own_disk: bool) -> 
         users_file = campaign.folder / USERS_FILE
         users_file.parent.mkdir(parents=True)
         users_file.write_text("mine")
-        # The first checkpoints fix the layout, as that of one host.
+        # The first checkpoints fix the layout, as that of one host. The second let one be damaged.
+        campaign.strike("stop")
         campaign.strike("stop")
         for number, fault in enumerate(faults, 1):
             print(f"{number}: {fault}", file=sys.stderr, flush=True)
