@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +16,14 @@ Arrays = dict[str, np.ndarray]
 
 
 def write(folder: Location, arrays: Arrays) -> None:
-    folder.write_with(lambda path: _checkpointer().save(path, arrays))
+    def write_and_verify(path: Path) -> None:
+        _checkpointer().save(path, arrays)
+        # Orbax takes a folder that it fails to list for an empty one, and leaves its index out.
+        found = _checkpointer().restore(path)
+        if any(found[name].tobytes() != array.tobytes() for name, array in arrays.items()):
+            raise OSError("it does not read back as it was written")
+
+    folder.write_with(write_and_verify)
 
 
 def read(folder: Location) -> Arrays:

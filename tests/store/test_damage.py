@@ -8,12 +8,14 @@ import shutil
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ecjax
 from ecjax import cli
 from ecjax.errors import StorageError
-from ecjax.store import files, lock
+from ecjax.store import arrays, files, lock
+from ecjax.store.files import Location
 from ecjax.store.folder import Folder
 from tests.helpers import (
     SMALL,
@@ -183,3 +185,18 @@ def test_a_passing_fault_in_writing_the_metrics_does_not_stop_training(failing_r
     failing_reads["written/metrics.csv.json"] = 4
     assert train_small("out").summary()["step"][0] == 1200
     assert "training goes on" in capsys.readouterr().err
+
+
+def test_a_save_that_orbax_spoils_after_a_passing_error_is_made_again(monkeypatch):
+    scandir, struck = os.scandir, []
+
+    def fail_once(path):
+        if "orbax-checkpoint-tmp" in str(path) and not struck:
+            struck.append(path)
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", fail_once)
+    arrays.write(Location.of("state"), {"weights": np.arange(3.0)})
+    assert struck
+    assert arrays.read(Location.of("state"))["weights"].tolist() == [0, 1, 2]
