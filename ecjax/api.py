@@ -12,12 +12,14 @@ from ecjax.analysis import study, summary
 from ecjax.config import parse
 from ecjax.config.parse import Config
 from ecjax.errors import InputError
-from ecjax.store import metrics
+from ecjax.planning import provenance
+from ecjax.planning.plan import make_plan
+from ecjax.policies import policy
+from ecjax.policies.policy import Policy
+from ecjax.runtime import launch
+from ecjax.runtime.live import Callback
+from ecjax.store import metrics, saved
 from ecjax.store.folder import Folder, Manifest
-from ecjax.sweep import launch, policy, provenance, retest, saved
-from ecjax.sweep.live import Callback
-from ecjax.sweep.plan import make_plan
-from ecjax.sweep.policy import Policy
 
 PathLike = str | os.PathLike[str]
 
@@ -141,8 +143,9 @@ def evaluate(
     Returns:
         One row per run and level, with `test_noise` and `test_return`.
     """
-    from ecjax.analysis import noise_test
-    from ecjax.sweep import video as films
+    from ecjax.analysis import evaluation as evaluation_report
+    from ecjax.policies import evaluation
+    from ecjax.policies import video as films
 
     given = parse.from_table({"test_alpha": alpha, "test_sigma": sigma}).axes
     count = None if episodes is None else parse.checked("test_episodes", episodes)
@@ -152,10 +155,10 @@ def evaluate(
     manifest, outputs = files.read_manifest(), files.outputs("test")
     passed = _passed_again(manifest, objects)
     film = [] if video is None else [f"eval/run-{video}.gif"]
-    outputs.check([*film, *noise_test.NAMES])
+    outputs.check([*film, *evaluation_report.NAMES])
     config = saved.config_of(manifest).overridden_by(Config(objects=passed))
     plan = make_plan(config, as_format_1=manifest.first_format == 1)
-    levels = retest.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
+    levels = evaluation.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
     provenance.refuse_other_x64(files, manifest)
     groups, code = provenance.tried(plan)
     provenance.refuse_changes(files, manifest, code, accept_changed_code)
@@ -165,12 +168,14 @@ def evaluate(
         pictures[film[0]] = films.record(
             variant.settings["env"], variant.env, actor, plan.seed(video)
         )
-    returns = metrics.with_settings(manifest, retest.retest(files, plan, groups, levels, count))
+    returns = metrics.with_settings(
+        manifest, evaluation.evaluate(files, plan, groups, levels, count)
+    )
     changes = provenance.changes(manifest, launch.describe(plan, [], code=code), step=1)
     returns.attrs["notes"] = [
         f"Since training, {c['name']} has changed: {c['how']}." for c in changes
     ]
-    outputs.write(pictures | noise_test.files(manifest, returns))
+    outputs.write(pictures | evaluation_report.files(manifest, returns))
     return returns
 
 

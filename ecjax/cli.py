@@ -17,7 +17,7 @@ from ecjax.config import parse, reference
 from ecjax.config.settings import SETTINGS
 from ecjax.errors import HostError, HostLost, InputError, Stopped, StorageError, suggest
 from ecjax.messages import dispensable, say
-from ecjax.sweep import signals
+from ecjax.runtime import signals
 
 SWEEP_FLAGS = {
     "env": "ID",
@@ -114,7 +114,7 @@ def _train(args: argparse.Namespace) -> None:
             # Programs for an absent card cannot be loaded again.
             jax.config.update("jax_enable_compilation_cache", False)
         _choose_platforms()
-        from ecjax.sweep import forecast
+        from ecjax.planning import forecast
 
         _show(forecast.describe(config, size, args.devices, args.compile_for))
         return
@@ -150,14 +150,14 @@ def _report(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     parse.from_table({"test_alpha": args.alpha, "test_sigma": args.sigma})
     _set_up_jax()
-    from ecjax.analysis import noise_test
+    from ecjax.analysis import evaluation
     from ecjax.store.folder import Folder
 
     manifest = Folder(args.folder).read_manifest()
     video = min(manifest.runs) if args.video is FIRST_RUN else args.video
     options = {"alpha": args.alpha, "sigma": args.sigma, "episodes": args.episodes, "video": video}
     _show(
-        noise_test.render(
+        evaluation.render(
             manifest,
             ecjax.evaluate(args.folder, accept_changed_code=args.accept_changed_code, **options),
         )
@@ -178,7 +178,7 @@ def _export(args: argparse.Namespace) -> None:
         raise InputError(f"{name} is a folder; give a file")
     outputs = Outputs(file.parent, "policy") if args.out else Folder(args.folder).outputs("policy")
     outputs.write({file.name: policy.serialize()})
-    shape = ", ".join(map(str, ("batch", *policy.recipe.spec.obs_shape)))
+    shape = ", ".join(map(str, ("batch", *policy.static.spec.obs_shape)))
     _show(f"Wrote {name} for jax.export.deserialize. It takes {policy.input_dtype}[{shape}].")
 
 
@@ -215,9 +215,9 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 def _set_up_jax() -> None:
     import jax
 
-    from ecjax.sweep import cache
+    from ecjax.runtime import compilation_cache
 
-    cache.turn_on()
+    compilation_cache.turn_on()
     # Blocks have threads of their own, and a second hand-over slows each step of a host simulator.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # Orbax logs a traceback for a failed save, which is reported here in one line.
@@ -228,7 +228,7 @@ def _set_up_jax() -> None:
 def _choose_platforms() -> None:
     import jax
 
-    from ecjax.sweep import hardware
+    from ecjax.planning import hardware
 
     # Grids and host replay use the CPU beside any accelerator.
     if (named := jax.config.values["jax_platforms"]) and "cpu" not in named.split(","):

@@ -18,6 +18,10 @@ accelerated = jax.make_user_context(None)
 """Inside `with accelerated(True):` or `with accelerated(False):`, only that form is traced."""
 
 
+def is_accelerator(device: Any) -> bool:
+    return device.platform != "cpu"
+
+
 def host_device() -> Any:
     try:
         return jax.local_devices(backend="cpu")[0]

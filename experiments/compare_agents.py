@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 import ecjax
-from ecjax.analysis import wording
+from ecjax.analysis import captions
 from ecjax.analysis.statistics import mean_and_interval
 
 ACROSS = {"step": "environment steps per run", "seconds": "seconds for all seeds"}
@@ -45,7 +45,7 @@ def main() -> None:
                 axes.plot(x, mean, label=name)
                 axes.fill_between(x, mean - spread, mean + spread, alpha=0.15, lw=0)
                 at = own.loc[(x - sweeps[across].max().min()).abs().idxmin()]
-                score = wording.score(at["mean"], at["half_width"], at["count"], at["count"])
+                score = captions.score(at["mean"], at["half_width"], at["count"], at["count"])
                 print(f"  {name}: {score} after {at['step']:,} steps and {at['seconds']:.0f} s")
             axes.set(title=env, xlabel=label, ylabel="train return")
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

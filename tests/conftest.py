@@ -35,18 +35,18 @@ def _no_pictures_unless_marked(request, monkeypatch):
 @pytest.fixture
 def unoptimized(monkeypatch):
     """For sweeps that take far longer to compile than to run."""
-    from ecjax.sweep.compiling import UNOPTIMIZED, Compiled
+    from ecjax.compiling import UNOPTIMIZED, Compiled
 
     def compile_quickly(function, donate=(), on_cpu=None):
         return Compiled(function, donate, (on_cpu or {}) | UNOPTIMIZED)
 
-    monkeypatch.setattr("ecjax.sweep.program.Compiled", compile_quickly)
+    monkeypatch.setattr("ecjax.training.program.Compiled", compile_quickly)
 
 
 @pytest.fixture
 def as_accelerator(monkeypatch):
     """Once called, the CPU is laid out, traced for and driven as an accelerator is."""
-    return lambda: monkeypatch.setattr("ecjax.sweep.hardware.is_accelerator", lambda device: True)
+    return lambda: monkeypatch.setattr("ecjax.platforms.is_accelerator", lambda device: True)
 
 
 @pytest.fixture

@@ -17,11 +17,11 @@ import ecjax
 from ecjax import cli, platforms
 from ecjax.config import parse
 from ecjax.errors import Stopped
+from ecjax.planning import hardware, layout
+from ecjax.planning.plan import make_plan
+from ecjax.runtime.block import Block, Placement
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder
-from ecjax.sweep import hardware, layout
-from ecjax.sweep.block import Block, Placement
-from ecjax.sweep.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from ecjax import cli
-from ecjax.sweep import progress
+from ecjax.runtime import progress
 from tests.helpers import (
     SMALL,
     assert_same_metrics,
@@ -174,8 +174,8 @@ def test_the_cpu_is_added_to_a_named_platform():
 def test_a_corrupt_entry_in_the_compilation_cache_is_written_again():
     script = """
 import jax, pathlib
-from ecjax.sweep import cache
-cache.turn_on()
+from ecjax.runtime import compilation_cache
+compilation_cache.turn_on()
 jax.jit(jax.numpy.sin)(1.0)
 (entry,) = pathlib.Path("cache").glob("jit_sin-*-cache")
 entry.write_bytes(b"half")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ecjax.config import parse
-from ecjax.sweep.plan import make_plan
+from ecjax.planning.plan import make_plan
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

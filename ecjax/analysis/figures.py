@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ecjax.analysis import wording
+from ecjax.analysis import captions
 from ecjax.analysis.statistics import mean_and_interval
 from ecjax.analysis.study import Design, Study
 
@@ -30,20 +30,20 @@ STEPS = "environment steps"
 
 def curves(study: Study) -> Figure:
     points = study.rows.assign(x=study.rows["step"])
-    return draw(study.design, points, study.design.task_axes, STEPS, wording.caption(study))
+    return draw(study.design, points, study.design.task_axes, STEPS, captions.caption(study))
 
 
 def against_noise(study: Study) -> Figure | None:
     """Final returns against α or σ, for the tasks that have several levels."""
     design = study.design
-    panel_axes = [axis for axis in design.task_axes if axis not in wording.SYMBOLS]
+    panel_axes = [axis for axis in design.task_axes if axis not in captions.SYMBOLS]
     levels = [variant.get("alpha", variant.get("sigma")) for variant in design.variants]
     numbers = pd.Series([level if isinstance(level, float) else math.nan for level in levels])
     points = study.final.assign(x=study.final["variant"].map(numbers)).dropna(subset="x")
     count = points.groupby(design.keys(panel_axes)[points["variant"]])["x"].transform("nunique")
     if not (count > 1).any():
         return None
-    return draw(design, points[count > 1], panel_axes, "training noise", wording.caption(study))
+    return draw(design, points[count > 1], panel_axes, "training noise", captions.caption(study))
 
 
 def draw(
@@ -69,7 +69,7 @@ def draw(
         symbol = "" if across == STEPS else " α" if "alpha" in variant else " σ"
         axes.set(xlabel=across + symbol, ylabel=MEASURES[measure])
         if depth == 0:
-            title = textwrap.fill(wording.label(variant, panel_axes), 48)
+            title = textwrap.fill(captions.label(variant, panel_axes), 48)
             axes.set_title(title, fontsize=10, parse_math=False)
             for text in axes.legend(frameon=False, fontsize=8).get_texts():
                 text.set_parse_math(False)
@@ -95,7 +95,7 @@ def _draw_lines(
     styles = {name: itertools.cycle(["-", "--", ":", "-."]) for name in COLOURS}
     for _, line in panel.groupby(design.keys(design.line_axes)[panel["variant"]]):
         variant = design.variants[line["variant"].iloc[0]]
-        label = wording.label(variant, design.line_axes)
+        label = captions.label(variant, design.line_axes)
         if failed := len(line.dropna(subset="failed_step").drop_duplicates(["variant", "seed"])):
             label += f" ({failed} failed)"
         curve = mean_and_interval(line.groupby("x")[measure]).dropna(subset="mean")

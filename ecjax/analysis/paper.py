@@ -120,7 +120,7 @@ def deviations(task: Task, variant: Settings, step: int, seeds: int) -> list[str
     )
     found = [
         f"task version: envpool's {task.version}, not {version}",
-        f"time limits: the cut at {variant['time_limit']:,} steps does not end the bootstrap",
+        f"time limits: truncation at {variant['time_limit']:,} steps does not end the bootstrap",
     ]
     if step != wanted["steps"]:
         found.append(f"length: {step:,} steps, not {wanted['steps']:,}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jinja2
 
 import ecjax
-from ecjax.analysis import figures, formats, tables, wording
+from ecjax.analysis import captions, figures, formats, tables
 from ecjax.analysis.study import ORIGINS, Study, load
 from ecjax.analysis.tables import Table
 from ecjax.config.settings import SETTINGS
@@ -50,7 +50,7 @@ def _files(study: Study, with_files: bool) -> dict[str, bytes]:
         title=envs[0] if len(envs) == 1 else f"{len(envs)} environments",
         runs=len(study.final),
         version=ecjax.__version__,
-        warnings=wording.warnings(study),
+        warnings=captions.warnings(study),
         scores=scores,
         comparison=tables.comparison(study, numbers),
         aggregates=tables.across_tasks(study),
@@ -75,11 +75,11 @@ def _files(study: Study, with_files: bool) -> dict[str, bytes]:
 def _troubles(study: Study) -> Iterator[list[str]]:
     design = study.design
     for run in study.final.dropna(subset="failed_step").itertuples():
-        name = f"{wording.label(design.variants[run.variant], design.axes)} (seed {run.seed})"
+        name = f"{captions.label(design.variants[run.variant], design.axes)} (seed {run.seed})"
         where = f"run {run.run} of {study.sources[run.source].name}"
         yield [name, f"diverged at step {run.failed_step:,.0f}; {where}"]
     for why in ("unfinished", "missing"):
-        yield from ([name, why] for name in wording.absences(study, why))
+        yield from ([name, why] for name in captions.absences(study, why))
 
 
 def _settings(study: Study) -> Iterator[list[str]]:
@@ -95,9 +95,9 @@ def _machines(study: Study) -> Iterator[list[str]]:
     for source in study.sources:
         described = (
             tuple(
-                ", ".join(f"{k} {v}" for k, v in sitting[part].items())
-                for part in ("hardware", "versions")
+                ", ".join(f"{k} {v}" for k, v in launch[key].items())
+                for key in ("hardware", "versions")
             )
-            for sitting in source.manifest.sittings
+            for launch in source.manifest.launches
         )
         yield from ([source.name, *texts] for texts in dict.fromkeys(described))

@@ -240,7 +240,7 @@ def _with_origins(manifest: Manifest, edited: set[str]) -> list[Settings]:
 def _sources(manifest: Manifest) -> list[tuple[str, str]]:
     return [
         (each["versions"]["ecjax"], each["source"])
-        for each in manifest.sittings
+        for each in manifest.launches
         if "source" in each
     ]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from ecjax.analysis import wording
+from ecjax.analysis import captions
 from ecjax.analysis.statistics import mean_and_interval
 from ecjax.analysis.study import Design, Study
 from ecjax.store import metrics
@@ -58,7 +58,9 @@ def summarize(study: Study) -> pd.DataFrame:
 def cells(table: pd.DataFrame, score: str) -> pd.Series:
     """One score of `by_variant`'s table as text."""
     columns = (table[name] for name in (score, f"{score}_ci", f"{score}_n", "seeds"))
-    return pd.Series([wording.score(*values) for values in zip(*columns, strict=True)], table.index)
+    return pd.Series(
+        [captions.score(*values) for values in zip(*columns, strict=True)], table.index
+    )
 
 
 def render(study: Study) -> str:
@@ -71,19 +73,19 @@ def render(study: Study) -> str:
     for score, heading in SCORES.items():
         if score in table and table[f"{score}_n"].any():
             columns[heading] = cells(table, score)
-    notes = [wording.caption(study), *wording.warnings(study)]
+    notes = [captions.caption(study), *captions.warnings(study)]
     return as_text(study.design, pd.DataFrame(columns), notes)
 
 
 def as_text(design: Design, columns: pd.DataFrame, notes: Iterable[str]) -> str:
     """A table for the terminal. `columns` is indexed by variant."""
-    named = [variant | {"criterion": wording.criterion(variant)} for variant in design.variants]
+    named = [variant | {"criterion": captions.criterion(variant)} for variant in design.variants]
     axes = metrics.variant_table(named, design.task_axes + design.line_axes).loc[columns.index]
     shown = axes.map(lambda value: "" if value is None else str(value)).reset_index(drop=True)
     shown = pd.concat([shown, columns.reset_index(drop=True)], axis=1)
     title = []
     if shown["env"].nunique() == 1:
-        title = [f"{shown.pop('env')[0]}, {wording.values_of(design, 'agent')}"]
+        title = [f"{shown.pop('env')[0]}, {captions.values_of(design, 'agent')}"]
     widths = {name: max(len(name), *shown[name].astype(str).str.len()) + 2 for name in shown}
     wrapped = [textwrap.fill(note, 100) for note in notes]
     return "\n".join([*title, shown.to_string(index=False, col_space=widths), "", *wrapped])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ecjax.analysis import paper, statistics, summary, wording
+from ecjax.analysis import captions, paper, statistics, summary
 from ecjax.analysis.study import Study
 from ecjax.analysis.summary import PHASES
 
@@ -35,7 +35,7 @@ def figures_by_variant(study: Study) -> pd.DataFrame:
 def paper_layout(study: Study, figures: pd.DataFrame) -> Table:
     """One row per task, with each criterion's train and test score, and the paper's below ours."""
     design = study.design
-    lines = [wording.label(design.variants[v], design.line_axes) for v in figures.index]
+    lines = [captions.label(design.variants[v], design.line_axes) for v in figures.index]
     criteria = {
         line: design.variants[v]["criterion"] for line, v in zip(lines, figures.index, strict=True)
     }
@@ -46,7 +46,7 @@ def paper_layout(study: Study, figures: pd.DataFrame) -> Table:
     rows, deviations = [], []
     for _, own in cells.groupby(design.keys(design.task_axes)[figures.index], sort=False):
         variants = [design.variants[v] for v in own.index]
-        name = wording.label(variants[0], design.task_axes)
+        name = captions.label(variants[0], design.task_axes)
         by_line = own.set_index("line")
         counts = [" or ".join(f"{n:,}" for n in sorted(set(own[c]))) for c in ("step", "seeds")]
         rows.append([name, *counts, *(by_line[p].get(line, "") for p in phases for line in order)])
@@ -57,7 +57,7 @@ def paper_layout(study: Study, figures: pd.DataFrame) -> Table:
             found = dict.fromkeys(text for run in each for text in paper.deviations(task, *run))
             deviations.append(f"{name} differs from the paper in: {'; '.join(found)}.")
 
-    notes = [wording.caption(study), *wording.warnings(study)]
+    notes = [captions.caption(study), *captions.warnings(study)]
     notes += [paper.CREDIT, *deviations] if deviations else []
     groups = [("", 3), *((phase.title(), len(order)) for phase in phases)]
     return Table(["Task", "Steps", "Seeds", *order * len(phases)], rows, notes, groups)
@@ -66,7 +66,7 @@ def paper_layout(study: Study, figures: pd.DataFrame) -> Table:
 def comparison(study: Study, figures: pd.DataFrame) -> Table:
     design, phases = study.design, _measured_phases(figures)
     axes = design.task_axes + design.line_axes
-    columns = [[wording.label(design.variants[variant], axes) for variant in figures.index]]
+    columns = [[captions.label(design.variants[variant], axes) for variant in figures.index]]
     for phase in phases:
         columns += [
             [
@@ -108,7 +108,7 @@ def across_tasks(study: Study) -> Table | None:
             if own["env"].nunique() > 1:
                 for _, line in own.groupby("line"):
                     variant = design.variants[line["variant"].iloc[0]]
-                    name = wording.label(variant, other_axes + design.line_axes)
+                    name = captions.label(variant, other_axes + design.line_axes)
                     rows.append([name, phase, *_aggregates(line)])
     scale = (
         "0 is random play and 1 a human tester (scores from DeepMind's dqn_zoo)"

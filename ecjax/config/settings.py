@@ -130,7 +130,9 @@ class Task:
     agent: Literal["ddqn", "pqn", "ddpg", "td3", "tabular"] = setting(
         "By default, ddqn or ddpg by action space."
     )
-    time_limit: Period = setting("Steps after which an episode is cut; the task's own by default.")
+    time_limit: Period = setting(
+        "Steps after which an episode is truncated; the task's own by default."
+    )
     backend: Literal["mjx", "generalized", "positional", "spring"] = setting(
         "Brax's physics back end.", library=("brax",)
     )
@@ -145,7 +147,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Numbers:
+class Traced:
     """Traced and vmapped: sweeping these costs no compilation."""
 
     criterion: Literal["baseline", "expected", "surrogate"] = setting("All three by default.")
@@ -208,7 +210,7 @@ class Numbers:
 
 
 @dataclass(frozen=True)
-class Shapes:
+class Static:
     """Static: runs that share these form a group with one compiled program."""
 
     num_envs: Envs = setting("Environments per run.", 1)
@@ -285,7 +287,7 @@ class Seeds:
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayoutOptions:
     """Chosen for the hardware unless given, and kept on resume. These cannot be swept."""
 
     block_size: Count = setting("Runs vmapped together; by default chosen for the device.")
@@ -296,7 +298,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Machine:
+class LaunchOptions:
     """These belong to one start of a sweep, may differ on resume, and cannot be swept."""
 
     checkpoint_seconds: Rate = setting(
@@ -329,7 +331,7 @@ class Setting:
 
     @property
     def sweepable(self) -> bool:
-        return self.section not in (Seeds, Layout, Machine)
+        return self.section not in (Seeds, LayoutOptions, LaunchOptions)
 
     @property
     def scope(self) -> str:
@@ -343,7 +345,7 @@ class Setting:
         return fits and (self.needs is None or bool(self.needs.holds(context)))
 
 
-SECTIONS = (Task, Numbers, Shapes, Schedule, Seeds, Layout, Machine)
+SECTIONS = (Task, Traced, Static, Schedule, Seeds, LayoutOptions, LaunchOptions)
 SETTINGS = {
     field.name: Setting(field.name, section, hints[field.name], field.default, **field.metadata)
     for section in SECTIONS

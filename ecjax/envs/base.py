@@ -48,7 +48,7 @@ class Env(abc.ABC):
     """A noise level per state, if the task comes with one."""
     exact_gap: Callable[[np.ndarray], np.ndarray] | None = None
     """If the model is known: maps policies `[..., S, A]` to the mean over states of v* − v^π."""
-    numbers: Mapping[str, float] = {}
+    hparams: Mapping[str, float] = {}
     """What `generic` needs, as traced numbers, to be this task."""
 
     @property
@@ -84,7 +84,7 @@ class JaxEnv(Env):
     ) -> tuple[Any, TimeStep]:
         """Step them all. Without `restart`, what follows the end of an episode is undefined."""
 
-    def with_numbers(self, outcome: TimeStep, numbers: Mapping[str, Array]) -> TimeStep:
+    def with_hparams(self, outcome: TimeStep, hparams: Mapping[str, Array]) -> TimeStep:
         """Complete a generic task's step `[runs, envs]` by each run's numbers."""
         return outcome
 

@@ -157,9 +157,11 @@ class AtariPool(EnvpoolPool):
         lost = (lives < self._lives[ids]) & (lives > 0)
 
         def step(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            obs[rows], _, over, cut, after = self._pool.step(np.full(rows.sum(), FIRE), ids[rows])
+            obs[rows], _, over, truncated, after = self._pool.step(
+                np.full(rows.sum(), FIRE), ids[rows]
+            )
             lives[rows] = after["lives"]
-            return after["reward"], over | cut
+            return after["reward"], over | truncated
 
         if lost.any() or ended.any():
             obs, going_on = final_obs.copy(), lost & ~ended

@@ -37,13 +37,13 @@ class GridEnv(JaxEnv):
     can_render = True
 
     def __init__(self, grid: GridMap, gamma: float | None, time_limit: int) -> None:
-        """Without `gamma`, the reward that depends on it is NaN until `with_numbers` sets it."""
+        """Without `gamma`, the reward that depends on it is NaN until `with_hparams` sets it."""
         self._grid, self._start = grid, grid.start
         reached, rewards, ends = grid.moves(np.nan if gamma is None else gamma)
         if gamma is not None:
             self._model, self._host = grid.mdp(gamma), host_device()
             resting = rewards[np.isnan(grid.moves(np.nan)[1])]
-            self.numbers = {"rest_reward": resting[0]} if resting.size else {}
+            self.hparams = {"rest_reward": resting[0]} if resting.size else {}
         # One table, so that a step is one lookup. Float32 holds the cell numbers exactly.
         self._moves = np.stack([reached, rewards, ends], axis=-1).reshape(-1, 3).astype(np.float32)
         self.spec = Spec(
@@ -63,11 +63,11 @@ class GridEnv(JaxEnv):
     def generic(self) -> Env:
         return _shared_env(self._grid, None, self.spec.time_limit)
 
-    def with_numbers(self, outcome: TimeStep, numbers: Mapping[str, Array]) -> TimeStep:
-        if "rest_reward" not in numbers:
+    def with_hparams(self, outcome: TimeStep, hparams: Mapping[str, Array]) -> TimeStep:
+        if "rest_reward" not in hparams:
             return outcome
         reward = jnp.where(
-            jnp.isnan(outcome.reward), numbers["rest_reward"][:, None], outcome.reward
+            jnp.isnan(outcome.reward), hparams["rest_reward"][:, None], outcome.reward
         )
         return outcome._replace(reward=reward, score=reward)
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ecjax.errors import StorageError
-from ecjax.store import files, rows
+from ecjax.store import files, migrations, rows
 from ecjax.store.files import Location
 from ecjax.store.folder import Folder
 from ecjax.store.outputs import checksum, remove_matching
@@ -47,7 +47,8 @@ class Checkpoint:
         # Loading Orbax takes a second, which a report need not pay.
         from ecjax.store import arrays
 
-        return arrays.read(self.path / STATE)
+        saved = arrays.read(self.path / STATE)
+        return {migrations.array_name(name): array for name, array in saved.items()}
 
     def entries(self) -> list[Entry] | None:
         """Its pieces, oldest first. None in format 1, where a checkpoint held its own replay."""

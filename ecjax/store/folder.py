@@ -28,7 +28,7 @@ class Manifest:
     environments: list[dict[str, Any]]
     """For each variant, the task's spaces, library and protocol."""
     parts: list[dict[str, Any]]
-    sittings: list[dict[str, Any]] = field(default_factory=list)
+    launches: list[dict[str, Any]] = field(default_factory=list)
     """Versions and hardware, each time that the sweep was started."""
     given: dict[str, Any] | None = None
     """The settings that the user gave, while they still describe the sweep."""

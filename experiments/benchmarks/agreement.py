@@ -14,9 +14,9 @@ import ecjax
 from ecjax import envs, platforms
 from ecjax.config import parse
 from ecjax.errors import Stopped
-from ecjax.sweep import hardware, layout
-from ecjax.sweep.block import Block, Placement
-from ecjax.sweep.plan import make_plan
+from ecjax.planning import layout
+from ecjax.planning.plan import make_plan
+from ecjax.runtime.block import Block, Placement
 
 OnDevice = Callable[[], contextlib.AbstractContextManager[Any]]
 """Gives the accelerator to compute on."""
@@ -80,7 +80,7 @@ def one_physics_step(task: str, on_device: OnDevice) -> str:
             return outcome.final_obs, outcome.reward
 
         with (
-            platforms.accelerated(hardware.is_accelerator(device)),
+            platforms.accelerated(platforms.is_accelerator(device)),
             jax.default_matmul_precision("highest"),
         ):
             return jax.jit(step)(jax.device_put(keys, device))

@@ -13,8 +13,8 @@ import environments
 from sides import HERE, PEERS, Side
 
 from ecjax.config import parse
-from ecjax.sweep import cards, layout
-from ecjax.sweep.plan import make_plan
+from ecjax.planning import cards, layout
+from ecjax.planning.plan import make_plan
 
 RUNS = 256
 
@@ -31,7 +31,7 @@ def main() -> None:
             group = layout.find_groups(plan)[plan.runs[-1]]
             costs = cards.costs(group, layout.Part([0], RUNS, False, False), device)
             theirs = peer.answer()
-        count, per_update = group.recipe.shapes.num_envs, float(group.recipe.steps_per_update)
+        count, per_update = group.static.settings.num_envs, float(group.static.steps_per_update)
         ours = [step + update / per_update for step, update in zip(*costs[:2], strict=True)]
         cells = (f"{count * cost:,.1f}" for cost in (*ours, theirs["kernels"], theirs["waits"]))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -37,7 +37,7 @@ def matrix_ceiling() -> float:
 def operations_per_step(file: Path) -> float:
     """The least that a workload's networks must multiply and add, per environment step."""
     from ecjax.config import parse
-    from ecjax.sweep.plan import make_plan
+    from ecjax.planning.plan import make_plan
 
     variant = make_plan(parse.combine(file, {})).variants[0]
     settings, spec = variant.settings, variant.env.spec

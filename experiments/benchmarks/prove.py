@@ -27,7 +27,7 @@ import environments
 import jax
 from sides import PEERS, FailedError, Side
 
-from ecjax.sweep import hardware
+from ecjax import platforms
 
 REPEATS = 3
 
@@ -68,7 +68,7 @@ class Proof:
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[Any]:
-        pretending = mock.patch.object(hardware, "is_accelerator", lambda device: True)
+        pretending = mock.patch.object(platforms, "is_accelerator", lambda device: True)
         with pretending if self.toy else contextlib.nullcontext():
             yield jax.local_devices()[0]
 

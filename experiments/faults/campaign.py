@@ -22,7 +22,7 @@ import numpy as np
 import sweeps
 from sweeps import ECJAX, SWEEP, finish, flags, wait_for
 
-from ecjax.sweep import signals
+from ecjax.runtime import signals
 
 VICTIM = Path(__file__).with_name("victim.py")
 SHARES = {

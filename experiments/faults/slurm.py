@@ -81,8 +81,8 @@ def run_with_a_requeue(options: list[str], arguments: list[object], folders: lis
         time.sleep(1)
     for name in folders:
         manifest = Folder(name).read_manifest()
-        steps = [sitting["step"] for sitting in manifest.sittings]
-        hosts = manifest.sittings[0]["hardware"]["hosts"]
+        steps = [launch["step"] for launch in manifest.launches]
+        hosts = manifest.launches[0]["hardware"]["hosts"]
         print(f"{name}: {hosts} process(es), started from steps {steps}")
         assert manifest.finished and len(steps) == 2 and steps[1] > 0
 

@@ -55,7 +55,7 @@ if fault in ("read errors", "write errors"):
 elif fault == "exception in the task":
     fail_in_the_task()
 elif fault == "lost host":
-    from ecjax.sweep import team
+    from ecjax.runtime import hosts
 
-    team.SILENCE_SECONDS = 5
+    hosts.SILENCE_SECONDS = 5
 cli.main()

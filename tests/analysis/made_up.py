@@ -5,12 +5,13 @@ import dataclasses
 import numpy as np
 
 from ecjax.config import parse
+from ecjax.planning import hardware, layout
+from ecjax.planning.plan import make_plan
+from ecjax.planning.repeating import given_settings
+from ecjax.runtime import launch
 from ecjax.store import metrics
 from ecjax.store.folder import Folder
 from ecjax.store.rows import ROW
-from ecjax.sweep import hardware, launch, layout
-from ecjax.sweep.plan import make_plan
-from ecjax.sweep.repeating import given_settings
 
 BONUS = {"baseline": 0, "expected": 10, "surrogate": -1}
 
@@ -25,14 +26,14 @@ def sweep(
     reached=lambda run: None,
     failed=(),
     recorded=None,
-    sitting=None,
+    launch_record=None,
     **settings,
 ):
     """`reached(run)` is the last step that a run has logged, if it is not finished."""
     common = {"env": "grid/t-cliff", "steps": 400, "log_every": 100, "test_every": 200}
     config, record = parse.from_table(common | settings), recorded or {}
     plan = make_plan(config)
-    part = layout.Part(list(plan.runs), 1, False, bool(plan.layout.overlap))
+    part = layout.Part(list(plan.runs), 1, False, bool(plan.layout_options.overlap))
     rows = []
     for run in plan.runs:
         given = plan.variant(run).settings
@@ -51,7 +52,7 @@ def sweep(
         rows.append(own)
     manifest = dataclasses.replace(
         launch.describe(plan, [dataclasses.asdict(part)], given=given_settings(config), **record),
-        sittings=[launch.sitting(plan, hardware.detect(), 0) | (sitting or {})],
+        launches=[launch.launch_record(plan, hardware.detect(), 0) | (launch_record or {})],
         finished=all(reached(run) is None for run in plan.runs),
     )
     folder = Folder(out)

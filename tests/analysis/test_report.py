@@ -10,7 +10,7 @@ from scipy import stats
 from ecjax import cli
 from ecjax.analysis import formats, paper, statistics, study, summary, tables
 from ecjax.config import parse
-from ecjax.sweep.plan import make_plan
+from ecjax.planning.plan import make_plan
 from tests.analysis.made_up import sweep
 from tests.helpers import ROOT
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ecjax import InputError
-from ecjax.analysis import study, summary, tables, wording
+from ecjax.analysis import captions, study, summary, tables
 from tests.analysis.made_up import sweep
 
 
@@ -105,8 +105,8 @@ def test_a_sweep_without_rows_is_refused():
     ],
 )
 def test_partly_conscious_baselines_are_marked(settings, marked):
-    assert wording.criterion(settings | {"criterion": "baseline"}) == "baseline" + "†" * marked
-    assert wording.criterion(settings | {"criterion": "expected"}) == "expected"
+    assert captions.criterion(settings | {"criterion": "baseline"}) == "baseline" + "†" * marked
+    assert captions.criterion(settings | {"criterion": "expected"}) == "expected"
 
 
 OWN_RATE = [{"when": {"criterion": "baseline"}, "learning_rate": 0.5}]
@@ -156,7 +156,7 @@ def test_a_missing_gain_is_explained():
     ("column", "difference"),
     [
         ("overlap", {"overlap": True}),
-        ("ecjax", {"sitting": {"source": "edited"}}),
+        ("ecjax", {"launch_record": {"source": "edited"}}),
         ("code", {"recorded": {"changes": [{"name": "grid/t-cliff", "how": "", "step": 9}]}}),
     ],
 )
@@ -169,7 +169,9 @@ def test_runs_of_another_origin_get_rows_of_their_own(column, difference):
 
 
 def test_seeds_added_after_an_upgrade_are_pooled_and_the_table_says_so():
-    later = sweep("later", seed_start=5, sitting={"source": "new", "versions": {"ecjax": "99.0"}})
+    later = sweep(
+        "later", seed_start=5, launch_record={"source": "new", "versions": {"ecjax": "99.0"}}
+    )
     table, text = table_and_text(sweep("first"), later)
     assert table["seeds"].tolist() == [10] * 3
     assert "99.0 (source new)" in text

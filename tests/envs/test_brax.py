@@ -6,8 +6,8 @@ from brax import envs as brax_envs
 
 import ecjax
 from ecjax import InputError, envs, platforms
+from ecjax.compiling import UNOPTIMIZED, known
 from ecjax.envs.brax_env import BraxEnv
-from ecjax.sweep.compiling import UNOPTIMIZED, known
 from tests.helpers import (
     assert_same_metrics,
     compilations,

@@ -9,7 +9,7 @@ import ecjax
 from ecjax import envs
 from ecjax.envs.envpool_env import ATARI_PROTOCOL
 from ecjax.store.folder import Folder
-from ecjax.sweep import seeding
+from ecjax.training import seeding
 from tests.helpers import saved, saved_replay, train, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
@@ -51,8 +51,8 @@ def play_plain(name, seed, actions, fires, **options):
         following, score, ended = final_obs, info.get("reward", reward), terminated | truncated
         lost = info.get("lives", lives) < lives
         if fires and lost and not ended:
-            following, _, over, cut, info = pool.step(np.ones(1, int))
-            score, ended = score + info["reward"], over | cut
+            following, _, over, truncated, info = pool.step(np.ones(1, int))
+            score, ended = score + info["reward"], over | truncated
         if ended:
             following, *_, info = pool.step(action)
         steps.append([obs, final_obs, reward, terminated | lost, score, ended])

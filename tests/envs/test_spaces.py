@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import ecjax
 from ecjax import InputError, envs
 from ecjax.envs.spaces import make_spec
-from ecjax.sweep import seeding
+from ecjax.training import seeding
 from tests.helpers import saved, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*WARN")

@@ -13,10 +13,10 @@ from gymnax.environments import spaces
 import ecjax
 from ecjax import InputError, cli, envs
 from ecjax.config import parse
-from ecjax.store import rows
-from ecjax.sweep import launch, snapshot
-from ecjax.sweep.plan import make_plan
-from ecjax.sweep.repeating import as_begun
+from ecjax.planning.plan import make_plan
+from ecjax.planning.repeating import as_begun
+from ecjax.runtime import launch
+from ecjax.store import rows, snapshot
 from tests import probes
 from tests.helpers import ROOT, SMALL, contents, first_block, train, train_small
 
@@ -39,7 +39,7 @@ def test_each_agents_folder_opens_reports_exports_and_goes_on_by_its_command(age
     pd.testing.assert_frame_equal(results.metrics, before)
     assert "not finished" in str(results)
     policy = results.policy(0)
-    obs = np.array([7, 8]) if agent == "tabular" else np.ones((2, *policy.recipe.spec.obs_shape))
+    obs = np.array([7, 8]) if agent == "tabular" else np.ones((2, *policy.static.spec.obs_shape))
     exported = jax.export.deserialize(bytearray(policy.serialize()))
     np.testing.assert_allclose(
         exported.call(obs), [1, -1] if agent == "tabular" else policy(obs), atol=1e-6

@@ -4,9 +4,9 @@ import jax
 import timing
 
 from ecjax.config import parse
-from ecjax.sweep import layout
-from ecjax.sweep.block import Block, Placement
-from ecjax.sweep.plan import make_plan
+from ecjax.planning import layout
+from ecjax.planning.plan import make_plan
+from ecjax.runtime.block import Block, Placement
 
 settings, runs = timing.workload()
 plan = make_plan(

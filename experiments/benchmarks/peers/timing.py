@@ -57,7 +57,7 @@ def _count_launches(advance: Callable[[Any], Any], state: Any, steps_per_call: i
     """Kernels and host waits per environment step of one run."""
     import jax
 
-    from ecjax.sweep import cards, kernels
+    from ecjax.planning import cards, kernels
 
     there = jax.sharding.SingleDeviceSharding(cards.open_card(CARD)[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), state)

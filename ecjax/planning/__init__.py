@@ -1,0 +1,1 @@
+"""From settings to runs, groups and a layout for the hardware. Nothing here trains or writes."""

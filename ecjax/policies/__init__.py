@@ -1,0 +1,1 @@
+"""Saved policies: loading, exporting, evaluating and filming them."""

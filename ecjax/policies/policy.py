@@ -1,0 +1,103 @@
+"""A saved run's policy as a pure function, and as a file that runs without ecjax."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+from jax import Array
+from jax.typing import ArrayLike
+
+from ecjax import envs
+from ecjax.agents import Agent
+from ecjax.config import parse
+from ecjax.envs import Spec
+from ecjax.errors import InputError
+from ecjax.messages import say
+from ecjax.planning import provenance
+from ecjax.store.folder import Folder
+from ecjax.store.saved import SavedPart
+from ecjax.training.hparams import hparams_of
+from ecjax.training.program import program_for, signature
+from ecjax.training.static_config import RecipeBook, StaticConfig
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Maps raw observations, with any leading batch axes, to the task's actions."""
+
+    static: StaticConfig
+    agent: Agent
+    state: Any
+
+    def __call__(self, obs: ArrayLike) -> Array:
+        spec = self.static.spec
+        obs = spec.agent_obs(jnp.asarray(obs))
+        batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
+        if obs.shape != (*batch, *spec.obs_shape):
+            raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")
+        with self.static.precision():
+            actions = self.agent.policy(self.state, obs.reshape(-1, *spec.obs_shape))
+        return spec.env_action(actions).reshape((*batch, *spec.action_shape))
+
+    @property
+    def input_dtype(self) -> str:
+        return self.static.spec.task_obs_dtype
+
+    def serialize(self) -> bytes:
+        """For `jax.export.deserialize`. It takes one batch axis of any size."""
+        shape = (*jax.export.symbolic_shape("batch"), *self.static.spec.obs_shape)
+        exporter = jax.export.export(jax.jit(self.__call__), platforms=PLATFORMS)
+        return bytes(exporter(jax.ShapeDtypeStruct(shape, self.input_dtype)).serialize())
+
+
+def load(folder: Folder, run: int, objects: Mapping[str, Any], accepted: bool = False) -> Policy:
+    """If `accepted`, the user's networks may have changed since the run was trained."""
+    manifest = folder.read_manifest()
+    number = next((n for n, part in enumerate(manifest.parts) if run in part["runs"]), None)
+    if number is None:
+        raise InputError(f"{folder.name} has no run {run}; take one from metrics.csv")
+    part, variant = manifest.parts[number], run // manifest.config["seeds"]
+    block, row = divmod(part["runs"].index(run), part["block_size"])
+    saved = SavedPart(folder, manifest, number)
+    if not saved.cycle(block):
+        raise InputError(f"run {run} of {folder.name} has no checkpoint yet; let it train first")
+    if run in saved.failed_runs():
+        raise InputError(f"run {run} of {folder.name} diverged and has no policy; take another")
+
+    # The policy has no noise, so the user's noise functions need not be at hand.
+    given = manifest.variants[variant].items()
+    settings = {n: parse.checked(n, value) for n, value in given if n not in parse.TAKES_FUNCTIONS}
+    provenance.refuse_changes(folder, manifest, provenance.networks_of(settings, objects), accepted)
+    spec = _spec(manifest.environments[variant]["spec"], settings)
+    static = RecipeBook(objects).static(settings, spec)
+    hparams = hparams_of(settings, spec, None)
+    learners = saved.learners(
+        block, program_for(static, None, signature(hparams), part["block_size"])
+    )
+    state, moments = jax.tree.map(
+        lambda x: jnp.asarray(x[row] if np.ndim(x) else x), (learners.agent, learners.moments)
+    )
+    return Policy(static, static.build(hparams, moments), state)
+
+
+def _spec(recorded: dict[str, Any], settings: dict[str, Any]) -> Spec:
+    if "first_action" not in recorded and settings["env"].startswith("gymnasium/"):
+        # Format 1 did not record where a Discrete space starts, or the type of the actions.
+        try:
+            return envs.make(
+                settings["env"], time_limit=recorded["time_limit"], channels="last"
+            ).spec
+        except InputError as error:
+            say(f"Discrete spaces are taken to count from 0, since {error}")
+    held = recorded["obs_dtype"]
+    defaults = {
+        "channels_first": recorded["family"] == "atari",
+        "task_obs_dtype": "float32" if held == "bool" else held,
+    }
+    return pydantic.TypeAdapter(Spec).validate_python(defaults | recorded)

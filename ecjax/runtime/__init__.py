@@ -1,0 +1,1 @@
+"""Running a plan: threads, host simulators, several hosts, saving and progress."""

@@ -1,1 +1,0 @@
-"""Settings to runs, runs to blocks, blocks to compiled chunks, and the host loop around them."""

@@ -1,0 +1,420 @@
+"""The one training loop, written over a block of runs.
+
+A cycle is a rollout followed by the updates that it has earned. Its stages are pure functions.
+They compile into one program when the environment and the replay are on the device, and are
+called one by one from the host when either is not.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ecjax import normalizer, platforms, replay
+from ecjax.agents import Transition
+from ecjax.compiling import strongly_typed
+from ecjax.config.settings import REPLAYING
+from ecjax.envs import JaxEnv, TimeStep
+from ecjax.exploration import Action
+from ecjax.training import counters, seeding
+from ecjax.training.cadence import Bout
+from ecjax.training.hparams import HParams, criterion_of
+from ecjax.training.seeding import Stream
+from ecjax.training.static_config import StaticConfig
+
+# Schedules end before this step, so the count may stop here and never overflow.
+LAST_COUNTED_STEP = 2**31 - 2**16
+# Marks the operations that updates consist of, so that they can be counted apart.
+UPDATING = "updating"
+
+
+class Actor(NamedTuple):
+    key: Array
+    step: Array
+
+
+class World(NamedTuple):
+    env: Any
+    obs: Array
+
+
+class Learner(NamedTuple):
+    key: Any
+    agent: Any
+    moments: Any
+    credit: Any
+    """Steps not yet spent on updates, in units that make the ratio exact. Shared by the runs."""
+
+
+class Memory(NamedTuple):
+    key: Array
+    replay: replay.ReplayState
+
+
+class State(NamedTuple):
+    """All that a block needs to go on. Arrays lead with an axis of runs, shared counts aside."""
+
+    actor: Actor
+    world: World | None
+    """None if the simulators are on the host."""
+    learner: Learner
+    counts: counters.Counts
+    memory: Memory | None
+
+
+class Decision(NamedTuple):
+    action: Action
+    off_policy: Array | None
+    """Set if n-step returns may be cut."""
+    bad_noise: Array | None
+    """Set if the noise is a user's function: where its value is not allowed."""
+
+
+class Rollout(NamedTuple):
+    """Shaped `[runs, time, envs]`."""
+
+    transitions: Transition
+    score: Array
+    valid: Array | None
+    bad_noise: Array | None
+
+
+def record(obs: Any, decision: Decision, outcome: TimeStep) -> Rollout:
+    result = outcome.reward, outcome.terminated, outcome.final_obs, outcome.ended
+    transition = Transition(obs, decision.action, *result, decision.off_policy)
+    return Rollout(transition, outcome.score, outcome.valid, decision.bad_noise)
+
+
+def as_one_batch(rollout: Rollout) -> Transition:
+    """What an agent without replay learns from."""
+    return jax.tree.map(lambda x: x[:, None], rollout.transitions)
+
+
+class Errors(NamedTuple):
+    """A cycle's TD errors for prioritised replay. Those of updates not made are negative."""
+
+    slots: Array
+    sizes: Array
+
+
+class Stages(Protocol):
+    def collect(
+        self, actor: Actor, world: Any, learner: Learner, hparams: HParams
+    ) -> tuple[Actor, Callable[[], tuple[Any, Rollout]]]:
+        """Take every action of a rollout. The function returned waits for the last outcome."""
+
+    def absorb(
+        self, learner: Learner, counts: counters.Counts, rollout: Rollout
+    ) -> tuple[Learner, counters.Counts]: ...
+
+    def store(self, memory: Memory, rollout: Rollout, hparams: HParams) -> Memory: ...
+
+    def sample(self, memory: Memory, hparams: HParams) -> tuple[Array, Transition]: ...
+
+    def learn(
+        self,
+        learner: Learner,
+        counts: counters.Counts,
+        batches: Transition,
+        hparams: HParams,
+        bout: Bout | None,
+    ) -> tuple[Learner, counters.Counts, Errors | None]: ...
+
+    def reprioritize(self, memory: Memory, errors: Errors, hparams: HParams) -> Memory: ...
+
+
+def cycle(
+    stages: Stages, state: State, hparams: HParams, overlap: bool, bout: Bout | None
+) -> State:
+    """With `overlap`, learning runs one rollout behind, while the host emulates and samples.
+
+    `bout` is the updates that are due, if the caller knows them.
+    """
+    actor, world, learner, counts, memory = state
+
+    def sample(memory: Memory) -> tuple[Memory, Transition]:
+        key, batches = stages.sample(memory, hparams)
+        return memory._replace(key=key), batches
+
+    def reprioritize(memory: Memory, errors: Errors | None) -> Memory:
+        return memory if errors is None else stages.reprioritize(memory, errors, hparams)
+
+    if memory is not None and overlap:
+        memory, batches = sample(memory)
+    actor, finish = stages.collect(actor, world, learner, hparams)
+    if memory is not None and overlap:
+        learner, counts, errors = stages.learn(learner, counts, batches, hparams, bout)
+    world, rollout = finish()
+    learner, counts = stages.absorb(learner, counts, rollout)
+
+    if memory is None:
+        learner, counts, _ = stages.learn(learner, counts, as_one_batch(rollout), hparams, bout)
+    elif overlap:
+        # Priorities first, since storing may overwrite the slots that they are for.
+        memory = stages.store(reprioritize(memory, errors), rollout, hparams)
+    else:
+        memory, batches = sample(stages.store(memory, rollout, hparams))
+        learner, counts, errors = stages.learn(learner, counts, batches, hparams, bout)
+        memory = reprioritize(memory, errors)
+    return State(actor, world, learner, counts, memory)
+
+
+class PureStages:
+    """The stages as traceable functions. `env` is None if the simulators are on the host."""
+
+    def __init__(self, static: StaticConfig, env: JaxEnv | None, example_hparams: HParams) -> None:
+        self.static, self.env = static, env
+        self.max_updates = math.ceil(static.steps_per_cycle / static.steps_per_update)
+        agent_axes = static.build(example_hparams, None).state_axes
+        self.learner_axes = Learner(0, agent_axes, 0, None)
+        self.replay = static.replay(example_hparams) if static.agent in REPLAYING else None
+
+    def init(self, seeds: Array, hparams: HParams) -> State:
+        """The first state, less the memory, which may live elsewhere."""
+        static, shapes = self.static, self.static.settings
+
+        def one_run(seed: Array, hparams: HParams) -> tuple[Actor, Learner, counters.Counts]:
+            moments = normalizer.init(static.spec.obs_shape) if shapes.normalize_obs else None
+            weights_key = seeding.stream_key(seed, Stream.WEIGHTS)
+            agent = static.build(hparams, moments).init(weights_key, static.example_obs())
+            credit = jnp.int32(-shapes.learning_starts * static.steps_per_update.denominator)
+            return (
+                Actor(seeding.chain(seed, Stream.ACTING), jnp.int32(0)),
+                Learner(seeding.chain(seed, Stream.LEARNING), agent, moments, credit),
+                counters.init(shapes.num_envs, shapes.train_episodes, static.user.has_noise),
+            )
+
+        batched = jax.vmap(one_run, out_axes=(0, self.learner_axes, 0))
+        actor, learner, counts = batched(seeds, hparams)
+        world = None
+        if self.env is not None:
+            keys = jax.vmap(lambda seed: seeding.stream_key(seed, Stream.STARTS))(seeds)
+            world = start_envs(self.env, keys, shapes.num_envs)
+        return State(actor, world, learner, counts, None)
+
+    def init_memory(self, seeds: Array) -> Memory | None:
+        if (buffer := self.replay) is None:
+            return None
+        return jax.vmap(lambda s: Memory(seeding.chain(s, Stream.SAMPLING), buffer.init()))(seeds)
+
+    def chunk(
+        self, bouts: Sequence[Bout | None], state: State, hparams: HParams, cycles: Any
+    ) -> State:
+        """Whole cycles, with task and replay on the device."""
+
+        def one_cycle(bout: Bout | None, _: Any, state: State) -> State:
+            state = cycle(self, state, hparams, False, bout)
+            # Within one turn of a loop, XLA may store a cycle's steps before it has read the last
+            # cycle's batch, and would copy the whole replay for that.
+            return jax.lax.optimization_barrier(state) if len(bouts) > 1 else state
+
+        return _in_turn(bouts, cycles, cycles, one_cycle, state, self.static.unrolled_cycles)
+
+    def act(
+        self, actor: Actor, learner: Learner, hparams: HParams, obs: Array
+    ) -> tuple[Actor, Decision, Array, Array]:
+        """One step's actions, those actions as the task takes them, and keys for the task."""
+        static, num_envs = self.static, self.static.settings.num_envs
+
+        def one_run(actor: Actor, learner: Learner, hparams: HParams, obs: Array) -> Any:
+            link, keys = seeding.advance(actor.key, 1 + num_envs)
+            agent = static.build(hparams, learner.moments)
+            action = agent.act(learner.agent, obs, keys[0], _explore(actor.step, hparams))
+            off_policy = None
+            if static.settings.n_step > 1 and static.spec.num_actions is not None:
+                greedy = agent.policy(learner.agent, obs)
+                off_policy = hparams["cut_returns"] & criterion_of(hparams).is_off_policy(
+                    action, greedy
+                )
+            decision = Decision(action, off_policy, static.user.bad_noise(obs))
+            step = jnp.minimum(actor.step + num_envs, LAST_COUNTED_STEP)
+            return Actor(link, step), decision, static.spec.env_action(action.executed), keys[1:]
+
+        with static.precision():
+            return jax.vmap(one_run, (0, self.learner_axes, 0, 0))(actor, learner, hparams, obs)
+
+    def rollout(
+        self, actor: Actor, world: World, learner: Learner, hparams: HParams
+    ) -> tuple[Actor, World, Rollout]:
+        env, length = self.env, self.static.settings.rollout
+        assert env is not None
+        with jax.default_matmul_precision("highest"):
+            ahead = env.draw_ahead(world.env, length) if platforms.accelerated.value else None
+
+        def step(carry: tuple[Actor, World], _: None) -> tuple[tuple[Actor, World], Rollout]:
+            actor, before = carry
+            actor, decision, env_action, keys = self.act(actor, learner, hparams, before.obs)
+            after, outcome = step_envs(env, before, env_action, keys, hparams, True, ahead)
+            return (actor, after), record(before.obs, decision, outcome)
+
+        (actor, world), steps = jax.lax.scan(step, (actor, world), length=length)
+        return actor, world, jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), steps)
+
+    def collect(
+        self, actor: Actor, world: World, learner: Learner, hparams: HParams
+    ) -> tuple[Actor, Callable[[], tuple[World, Rollout]]]:
+        actor, world, rollout = self.rollout(actor, world, learner, hparams)
+        return actor, lambda: (world, rollout)
+
+    def absorb(
+        self, learner: Learner, counts: counters.Counts, rollout: Rollout
+    ) -> tuple[Learner, counters.Counts]:
+        moments = learner.moments
+        if moments is not None:
+            seen = _rows((rollout.transitions.obs, rollout.valid))
+            moments = jax.vmap(normalizer.update)(moments, *seen)
+        earned = self.static.steps_per_cycle * self.static.steps_per_update.denominator
+        outcomes: Any = rollout.score, rollout.transitions.ended, rollout.valid, rollout.bad_noise
+        counts = jax.vmap(counters.add_steps)(counts, *outcomes)
+        return learner._replace(moments=moments, credit=learner.credit + earned), counts
+
+    def store(self, memory: Memory, rollout: Rollout, hparams: HParams) -> Memory:
+        rows, keep = _rows((rollout.transitions, rollout.valid))
+        if self.static.settings.n_step == 1:
+            rows = rows._replace(ended=None)
+        add = jax.vmap(lambda hparams, *inputs: self.static.replay(hparams).add(*inputs))
+        return memory._replace(replay=add(hparams, memory.replay, rows, keep))
+
+    def sample(self, memory: Memory, hparams: HParams) -> tuple[Array, Transition]:
+        """The memory's next key, and batches for a whole cycle, `[runs, updates, batch]`."""
+        shape = (self.max_updates, self.static.settings.batch_size)
+
+        def one_run(memory: Memory, hparams: HParams) -> tuple[Array, Transition]:
+            link, keys = seeding.advance(memory.key, 1)
+            rows = self.static.replay(hparams).sample(memory.replay, keys[0], math.prod(shape))
+            return link, jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), rows)
+
+        return jax.vmap(one_run)(memory, hparams)
+
+    def learn(
+        self,
+        learner: Learner,
+        counts: counters.Counts,
+        batches: Transition,
+        hparams: HParams,
+        bout: Bout | None,
+    ) -> tuple[Learner, counters.Counts, Errors | None]:
+        static, price = self.static, self.static.steps_per_update.numerator
+        # Without replay, each cycle earns exactly one update.
+        bout = bout if self.replay else Bout(1)
+        due = jnp.maximum(learner.credit, 0) // price if bout is None else bout.updates
+        hints: list[dict[str, bool]] = [{}]
+        if bout is not None and (period := static.settings.actor_period) > 1:
+            counted = range(bout.actor_phase + 1, bout.actor_phase + 1 + period)
+            hints = [{"actor_is_due": count % period == 0} for count in counted]
+
+        def one_run(
+            learner: Learner, totals: counters.Totals, batches: Any, hparams: HParams
+        ) -> Any:
+            agent = static.build(hparams, learner.moments)
+            link, keys = seeding.advance(learner.key, self.max_updates)
+
+            def update(
+                hint: dict[str, bool], index: Any, carry: tuple[Any, ...]
+            ) -> tuple[Any, ...]:
+                state, totals, sizes = carry
+                batch, key = jax.tree.map(lambda x: x[index], (batches, keys))
+                state, metrics = agent.update(state, batch, key, **hint)
+                if sizes is not None:
+                    # Tied to the weights, or a GPU may read those from the old priorities last,
+                    # and copy all priorities to allow it.
+                    error = jnp.where(batch.weight > 0, metrics["error"], -1)
+                    sizes = sizes.at[index].set(error.astype(sizes.dtype))
+                return (
+                    state,
+                    counters.add_update(totals, metrics, static.descents_per_update),
+                    sizes,
+                )
+
+            sizes = None if batches.slot is None else jnp.full(batches.slot.shape, -1, jnp.float32)
+            start = learner.agent, totals, sizes
+            state, totals, sizes = _in_turn(hints, due, self.max_updates, update, start)
+            credit = learner.credit - due * price
+            errors = None if sizes is None else Errors(batches.slot.ravel(), sizes.ravel())
+            return Learner(link, state, learner.moments, credit), counters.end_cycle(totals), errors
+
+        batched = jax.vmap(one_run, (self.learner_axes, 0, 0, 0), (self.learner_axes, 0, 0))
+        with static.precision(), jax.named_scope(UPDATING):
+            learner, totals, errors = batched(learner, counts.totals, batches, hparams)
+        return learner, counts._replace(totals=totals), errors
+
+    def reprioritize(self, memory: Memory, errors: Errors, hparams: HParams) -> Memory:
+        def one_run(state: replay.ReplayState, errors: Errors, hparams: HParams) -> Any:
+            update = self.static.replay(hparams).reprioritize
+            assert update is not None
+            return update(state, *errors)
+
+        return memory._replace(replay=jax.vmap(one_run)(memory.replay, errors, hparams))
+
+
+def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
+    """`count` environments for each run's key."""
+    split = jax.vmap(lambda key: jax.random.split(key, count))(seeding.standard(keys))
+    with jax.default_matmul_precision("highest"):
+        state, obs = env.reset(split.reshape(-1))
+        state = env.essentials(state)
+    return World(strongly_typed(state), obs.reshape(len(keys), count, *obs.shape[1:]))
+
+
+def step_envs(
+    env: JaxEnv,
+    world: World,
+    actions: Array,
+    keys: Array,
+    hparams: HParams,
+    restart: bool,
+    ahead: Any = None,
+) -> tuple[World, TimeStep]:
+    """Step `[runs, envs]` environments as one flat batch."""
+    flat_actions = actions.reshape(keys.size, *actions.shape[2:])
+    keys = keys if env.takes_any_key else seeding.standard(keys)
+    with jax.default_matmul_precision("highest"):
+        state, outcome = env.step(world.env, flat_actions, keys.ravel(), restart, ahead)
+    outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
+    return World(env.essentials(state), outcome.obs), env.with_hparams(outcome, hparams)
+
+
+def _in_turn(
+    kinds: Sequence[Any],
+    count: Any,
+    most: int,
+    turn: Callable[..., Any],
+    start: Any,
+    unroll: int = 1,
+) -> Any:
+    """Apply `turn(kind, index, carry)` `count` times, going round and round `kinds`.
+
+    With one kind, `count` may be traced, and is then at most `most`.
+    """
+    if len(kinds) == 1:
+        return platforms.repeat(count, most, lambda *inputs: turn(kinds[0], *inputs), start, unroll)
+
+    def same_kind(kind: Any, first: Any, length: int, carry: Any) -> Any:
+        return platforms.repeat(length, length, lambda i, c: turn(kind, first + i, c), carry)
+
+    def lap(kinds: Sequence[Any], first: Any, carry: Any) -> Any:
+        for kind, same in itertools.groupby(kinds):
+            length = len(list(same))
+            carry, first = same_kind(kind, first, length, carry), first + length
+        return carry
+
+    laps, rest = divmod(count, len(kinds))
+    carry = platforms.repeat(laps, laps, lambda i, carry: lap(kinds, i * len(kinds), carry), start)
+    return lap(kinds[:rest], count - rest, carry)
+
+
+def _explore(step: Array, hparams: HParams) -> Array:
+    """The chance of a random choice."""
+    left = jnp.maximum(hparams["explore_steps"] - step, 0) / jnp.maximum(
+        hparams["explore_steps"], 1
+    )
+    annealed = hparams["explore_final"] + (1 - hparams["explore_final"]) * left
+    return jnp.where(step < hparams["warmup_steps"], 1.0, annealed)
+
+
+def _rows(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x), -1, *x.shape[3:]), tree)
