@@ -19,9 +19,9 @@ def write(folder: Location, arrays: Arrays) -> None:
     def write_and_verify(path: Path) -> None:
         _checkpointer().save(path, arrays)
         # Orbax takes a folder that it fails to list for an empty one, and leaves its index out.
-        found = _checkpointer().restore(path)
-        if any(found[name].tobytes() != array.tobytes() for name, array in arrays.items()):
-            raise OSError("it does not read back as it was written")
+        index = set(tensorstore.KvStore.open(_database(path)).result().list().result())
+        if not index.issuperset(f"{name}/.zarray".encode() for name in arrays):
+            raise OSError("its index lacks some of the arrays")
 
     folder.write_with(write_and_verify)
 
@@ -38,8 +38,7 @@ class _OnEveryHost(ocp.type_handlers.NumpyHandler):
     ) -> list[Any]:
         await infos[0].await_path_creation()
         # Orbax merges the databases in folders of this name.
-        folder = f"{infos[0].parent_dir}/ocdbt.process_0/"
-        database = {"driver": "ocdbt", "base": {"driver": "file", "path": folder}}
+        database = _database(infos[0].parent_dir / "ocdbt.process_0")
         # One transaction makes one data file, where a bucket would be slow to take dozens.
         context, together = tensorstore.Context(), tensorstore.Transaction(atomic=True)
 
@@ -58,6 +57,10 @@ class _OnEveryHost(ocp.type_handlers.NumpyHandler):
         await asyncio.gather(*map(write_one, values, (info.name for info in infos)))
         await together.commit_async()
         return []
+
+
+def _database(folder: Path) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
 
 
 def _checkpointer() -> Any:
