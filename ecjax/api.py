@@ -12,8 +12,7 @@ from ecjax.analysis import study, summary
 from ecjax.config import parse
 from ecjax.config.parse import Config
 from ecjax.errors import InputError
-from ecjax.planning import provenance
-from ecjax.planning.plan import make_plan
+from ecjax.planning import provenance, repeating
 from ecjax.policies import policy
 from ecjax.policies.policy import Policy
 from ecjax.runtime import launch
@@ -157,7 +156,7 @@ def evaluate(
     film = [] if video is None else [f"eval/run-{video}.gif"]
     outputs.check([*film, *evaluation_report.NAMES])
     config = saved.config_of(manifest).overridden_by(Config(objects=passed))
-    plan = make_plan(config, as_format_1=manifest.first_format == 1)
+    plan = repeating.plan_of(manifest, config)
     levels = evaluation.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
     provenance.refuse_other_x64(files, manifest)
     groups, code = provenance.tried(plan)
@@ -171,7 +170,7 @@ def evaluate(
     returns = metrics.with_settings(
         manifest, evaluation.evaluate(files, plan, groups, levels, count)
     )
-    changes = provenance.changes(manifest, launch.describe(plan, [], code=code), step=1)
+    changes = provenance.changes(manifest, provenance.describe(plan, [], code=code), step=1)
     returns.attrs["notes"] = [
         f"Since training, {c['name']} has changed: {c['how']}." for c in changes
     ]

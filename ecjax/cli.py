@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import ecjax
-from ecjax.config import parse, reference
+from ecjax.config import parse
 from ecjax.config.settings import SETTINGS
 from ecjax.errors import HostError, HostLost, InputError, Stopped, StorageError, suggest
 from ecjax.messages import dispensable, say
@@ -202,6 +202,12 @@ def _list_envs(args: argparse.Namespace) -> None:
     say("Also: gymnasium/<id>, grid/<path of a map>, package.module:factory")
 
 
+def _list_settings(args: argparse.Namespace) -> None:
+    from ecjax.planning import reference
+
+    _show(reference.markdown().removesuffix("\n"))
+
+
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
     flags = [(name, getattr(args, name, None)) for name in SWEEP_FLAGS]
     settings: dict[str, Any] = {}
@@ -281,8 +287,9 @@ class _Parser(argparse.ArgumentParser):
         if flag := re.match(r"unrecognized arguments: --([\w-]+)", message):
             name = flag[1].replace("-", "_")
             flags = [f"--{known.replace('_', '-')}" for known in SWEEP_FLAGS]
-            is_setting = name in SETTINGS and name not in SWEEP_FLAGS
-            fix = f"write --set {name}=VALUE" if is_setting else suggest(f"--{flag[1]}", flags, fix)
+            setting = f"a setting is written --set {name}=VALUE"
+            is_shared = name in SETTINGS and name not in SWEEP_FLAGS
+            fix = setting if is_shared else suggest(f"--{flag[1]}", flags, f"{setting}, or {fix}")
         raise InputError(f"{message}; {fix}")
 
 
@@ -361,7 +368,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--out", metavar="FILE", help="By default, DIR/policy-N.jax.")
 
     for each in (train, resume, evaluate, export):
-        text = "Go on although your task, network or noise function has changed."
+        text = "Go on although your task, agent or network has changed."
         each.add_argument("--accept-changed-code", action="store_true", help=text)
 
     solve = command("solve", _solve, "Solve a grid world exactly at several noise levels.")
@@ -371,9 +378,7 @@ def _parser() -> argparse.ArgumentParser:
     solve.add_argument("--out", type=Path, metavar="FILE.png", help="By default, under runs/.")
 
     command("envs", _list_envs, "List the environment ids.")
-    command(
-        "settings", lambda _: _show(reference.markdown().removesuffix("\n")), "List every setting."
-    )
+    command("settings", _list_settings, "List every setting.")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Checksums of a user's code and parameters, part by part, so that a change can be named.
+"""Checksums of a user's code and parameters, item by item, so that a change can be named.
 
 It follows what the objects refer to: functions, classes, globals, closures and attributes. Comments
 and unrelated code in the same file do not count. Of a library's code only the name counts.
@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 Fingerprint = dict[str, str | None]
-"""None marks a part that the code itself changes as it runs, such as a count of calls."""
+"""None marks an item that the code itself changes as it runs, such as a count of calls."""
 
 LIBRARIES = {"ecjax", "jax", "flax", "optax", "numpy", "gymnax", "gymnasium", "brax", "mujoco"}
 MAX_DEPTH = 40
@@ -39,10 +39,10 @@ def of(objects: Sequence[Any]) -> Fingerprint:
     walk.add("its arguments", list(objects))
     while walk.pending:
         name, value = walk.pending.popleft()
-        walk.parts[name].append(walk.definition(value))
+        walk.items[name].append(walk.definition(value))
     return {
         name: _digest(sorted(map(repr, texts)) if name.endswith(UNORDERED) else texts)
-        for name, texts in sorted(walk.parts.items())
+        for name, texts in sorted(walk.items.items())
     }
 
 
@@ -52,7 +52,7 @@ def settled(before: Fingerprint, after: Fingerprint) -> Fingerprint:
 
 
 def changed(first: Fingerprint, second: Fingerprint) -> list[str]:
-    """The parts that differ, those that both have first."""
+    """The items that differ, those that both have first."""
     pairs = {name: (first.get(name, ""), second.get(name, "")) for name in first | second}
     names = [name for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
     return sorted(names, key=lambda name: not all(pairs[name]))
@@ -65,7 +65,7 @@ def in_short(fingerprint: Mapping[str, Any]) -> str:
 class _Walk:
     def __init__(self, packages: set[str]) -> None:
         self._packages = packages
-        self.parts: dict[str, list[Any]] = collections.defaultdict(list)
+        self.items: dict[str, list[Any]] = collections.defaultdict(list)
         self.pending: collections.deque[tuple[str, Any]] = collections.deque()
         self._seen: dict[Any, Any] = {}
         """It holds on to the objects, so that no id is used twice."""
@@ -75,10 +75,10 @@ class _Walk:
     def add(self, name: str, value: Any, depth: int = 0) -> None:
         place = name + UNORDERED * (self._open_sets > 0)
         try:
-            self.parts[place].append(self._value(name, value, depth))
+            self.items[place].append(self._value(name, value, depth))
         except Exception:
             # Any object may refuse to be looked into.
-            self.parts[place].append(type(value).__name__)
+            self.items[place].append(type(value).__name__)
 
     def definition(self, thing: Any) -> Any:
         if isinstance(thing, FunctionType):
@@ -245,6 +245,8 @@ def _wrapped(value: Any) -> list[Any]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    if _package(value) == "ecjax" and hasattr(value, "users_code"):
+        return {"users_code": value.users_code}
     if dataclasses.is_dataclass(value):
         # A library may add fields that have defaults.
         pairs = ((field, getattr(value, field.name, None)) for field in dataclasses.fields(value))

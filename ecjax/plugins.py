@@ -1,4 +1,4 @@
-"""The user's own environments, networks and noise, as objects or as `package.module:name`."""
+"""The user's own tasks, agents, networks and functions, as objects or as `package.module:name`."""
 
 import pkgutil
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ecjax.config.parse import OBJECT_PREFIX
-from ecjax.config.settings import REFERENCE
+from ecjax.config.values import REFERENCE
 from ecjax.errors import InputError, trying
 
 
@@ -20,7 +20,7 @@ def find(name: str, objects: Mapping[str, Any]) -> Any:
     if name.startswith(OBJECT_PREFIX):
         raise InputError(
             f"{name} was a Python object, which a folder cannot hold; "
-            "pass it again, as in ecjax.resume(folder, env=...)"
+            "pass it again, as in ecjax.resume(folder, env=...) or agent=..."
         )
     with trying(name):
         try:

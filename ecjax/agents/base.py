@@ -1,12 +1,10 @@
 """What all agents share: criteria, transitions and the shape of an agent."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,6 +15,7 @@ PerState = ArrayLike | Callable[[Array], ArrayLike]
 """One value for all states, or a function from a batch of observations to a value for each."""
 
 Metrics = dict[str, Array]
+BOUNDS = {"low": -1.0, "high": 1.0}
 
 
 class Criterion(NamedTuple):
@@ -73,23 +72,20 @@ class Transition(NamedTuple):
             return self.n_step_discount
         return jnp.where(self.terminated, 0.0, gamma)
 
+    def target(self, gamma: ArrayLike, next_value: Array) -> Array:
+        """The reward plus the discounted value of `next_obs`, with no gradient."""
+        exploration.check_shape("the next state's value", next_value, jnp.shape(self.reward))
+        return jax.lax.stop_gradient(self.reward + self.discount(gamma) * next_value)
+
     def mean(self, losses: Array) -> Array:
         """Average one loss per step, by the steps' weights if they have any."""
+        exploration.check_shape("the loss", losses, jnp.shape(self.reward))
         return jnp.mean(losses if self.weight is None else self.weight * losses)
 
     def report(self, loss: Array, mean_q: Array, error: Array) -> Metrics:
+        """The usual metrics, with what prioritised replay needs."""
         metrics = {"loss": loss, "mean_q": mean_q}
         return metrics if self.weight is None else metrics | {"error": jnp.abs(error)}
-
-
-class Network(Protocol):
-    """A flax module, or anything else with `init(key, *inputs)` and `apply(params, *inputs)`."""
-
-    @property
-    def init(self) -> Callable[..., Any]: ...
-
-    @property
-    def apply(self) -> Callable[..., Any]: ...
 
 
 class Agent(NamedTuple):
@@ -107,6 +103,14 @@ class Agent(NamedTuple):
     """`policy(state, obs, key=None)` is the learned choice, with no noise. A key breaks ties."""
     state_axes: Any = 0
     """Optional vmap axes for the state. They keep counters shared, which makes updates cheaper."""
+    q: Callable[..., Array] | None = None
+    """`q(state, obs)` gives values `[B, A]`. A critic's `q(state, obs, action)` gives `[B]`."""
+    probabilities: Callable[[Any, Array], Array] | None = None
+    """`probabilities(state, obs)`, if a discrete policy spreads over ties. For exact gaps."""
+    actor_period: int = 1
+    """If above 1, `update` may be told `actor_is_due`, which is true at every such update."""
+    gradient_steps: int = 1
+    """Per call of `update`."""
 
 
 def at(value: PerState | None, obs: Array) -> Any:
@@ -119,46 +123,19 @@ def act_discrete(
     obs: Array,
     greedy: Array,
     num_actions: int,
-    explore: ArrayLike,
     alpha: PerState,
     base_policy: PerState | None,
+    explore: ArrayLike = 0.0,
 ) -> Action:
     choice_key, noise_key = jax.random.split(key)
-    chosen = exploration.choose_discrete(choice_key, greedy, num_actions, explore)
+    chosen = exploration.choose_discrete(choice_key, greedy.astype(jnp.int32), num_actions, explore)
     noise = at(alpha, obs), at(base_policy, obs)
     return exploration.perturb_discrete(noise_key, chosen, num_actions, *noise)
 
 
-def descend(
-    optimizer: optax.GradientTransformation, params: Any, opt_state: Any, grads: Any
-) -> tuple[Any, Any]:
-    zeros = jax.tree.map(jnp.zeros_like, params)
-    updates, new_opt_state = optimizer.update(if_trainable(grads, zeros), opt_state, params)
-    # The moments of a whole-numbered constant would turn into floats.
-    opt_state = jax.tree.map(
-        lambda a, b: jnp.asarray(a, jnp.result_type(b)), new_opt_state, opt_state
-    )
-    return if_trainable(optax.apply_updates(params, updates), params), opt_state
-
-
-def if_trainable(new: Any, old: Any) -> Any:
-    """`new`, but with `old`'s flax collections other than "params", such as batch statistics."""
-
-    def is_variables(node: Any) -> bool:
-        return isinstance(node, Mapping) and "params" in node
-
-    def merged(old: Any, new: Any) -> Any:
-        if not is_variables(old) or len(old) == 1:
-            return new
-        return type(old)({**old, "params": new["params"]})
-
-    return jax.tree.map(merged, old, new, is_leaf=is_variables)
-
-
-gradient = functools.partial(jax.grad, allow_int=True)
-"""A network's constants may be whole numbers."""
-
-
-def distinct_copy(params: Any) -> Any:
-    """Target weights need buffers of their own, or the state cannot be donated."""
-    return jax.tree.map(jnp.copy, params)
+def act_continuous(
+    key: Array, obs: Array, best: Array, sigma: PerState, explore: ArrayLike = 0.0
+) -> Action:
+    choice_key, noise_key = jax.random.split(key)
+    chosen = exploration.choose_continuous(choice_key, best, explore, **BOUNDS)
+    return exploration.perturb_gaussian(noise_key, chosen, at(sigma, obs), **BOUNDS)

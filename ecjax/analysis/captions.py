@@ -8,9 +8,8 @@ import pandas as pd
 
 from ecjax import plugins
 from ecjax.analysis.statistics import LEVEL
-from ecjax.analysis.study import CRITERION_ONLY, LIBRARY, RUN, Design, Settings, Study
+from ecjax.analysis.study import LIBRARY, NOISY_TARGET, RUN, Design, Settings, Study, of_criteria
 from ecjax.config import differences
-from ecjax.config.settings import CONTINUOUS, MULTI_STEP, value_of
 from ecjax.store.folder import Manifest
 
 SYMBOLS = {"alpha": "α", "sigma": "σ"}
@@ -23,9 +22,7 @@ PARTLY_CONSCIOUS = (
 
 
 def is_partly_conscious(variant: Settings) -> bool:
-    is_cut = variant["agent"] not in CONTINUOUS and value_of("cut_returns", variant)
-    feels_noise = value_of("smoothing", variant) > 0 or (MULTI_STEP.holds(variant) and not is_cut)
-    return variant["criterion"] == "baseline" and feels_noise
+    return variant["criterion"] == "baseline" and NOISY_TARGET in variant
 
 
 def criterion(variant: Settings) -> str:
@@ -151,7 +148,9 @@ def _about_cases(study: Study) -> Iterable[str]:
     """What the user gave to some tasks or agents, where no column shows it."""
     variants, hidden = study.design.variants, {*study.design.axes, *differences.WITHOUT_EFFECT}
     cases = (case for s in study.sources for case in (s.manifest.given or {}).get("case", []))
-    given = {name for case in cases for name in case} & differences.varying(variants) - hidden
+    given = {name for case in cases for name in case} & differences.varying(
+        variants, study.design.declared
+    ) - hidden
     values = (
         f"{n} = {v[n]} for {v['env']}, {v['agent']}"
         for n in sorted(given)
@@ -164,9 +163,14 @@ def _about_cases(study: Study) -> Iterable[str]:
 
 def _about_gains(study: Study) -> Iterable[str]:
     design, scored = study.design, study.final["variant"].unique()
-    variants, ignored = design.variants, {*CRITERION_ONLY, *differences.WITHOUT_EFFECT}
+    variants, ignored = (
+        design.variants,
+        {*of_criteria(design.declared), *differences.WITHOUT_EFFECT},
+    )
     pairs = [(variants[v], variants[design.baselines[v]]) for v in scored if v in design.baselines]
-    if unlike := sorted({name for pair in pairs for name in differences.varying(pair)} - ignored):
+    if unlike := sorted(
+        {name for pair in pairs for name in differences.varying(pair, design.declared)} - ignored
+    ):
         yield (
             f"Where no baseline has the same {' and '.join(unlike)}, a gain is over the baseline "
             "that the sweep gave another value."

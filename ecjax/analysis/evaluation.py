@@ -33,7 +33,7 @@ def render(manifest: Manifest, returns: pd.DataFrame) -> str:
 
 def _pooled(manifest: Manifest, returns: pd.DataFrame) -> tuple[Design, pd.DataFrame, list[str]]:
     design, (place,) = study.design_of([manifest])
-    points = returns.assign(variant=place[returns["run"] // manifest.config["seeds"]])
+    points = returns.assign(variant=place[manifest.seeds.variant_of(returns["run"])])
     # Checkpoints of an unfinished sweep differ in age, and only equal lengths may be pooled.
     kept = points[points["step"] == points.groupby("variant")["step"].transform("max")]
     kept = kept.drop_duplicates(["variant", "seed", "test_noise"])

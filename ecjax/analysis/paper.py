@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from ecjax.analysis.study import Settings
-from ecjax.config.settings import SETTINGS, value_of
+from ecjax.analysis.study import Declared, Settings
+from ecjax.config import differences
 
 CRITERIA = ("baseline", "expected", "surrogate")
 # Train, then test, each in the order of CRITERIA.
@@ -83,14 +83,8 @@ MUJOCO_SETTINGS: dict[str, Any] = _SHARED | {
     "noise_samples": 10,
 }
 MUJOCO_SEEDS = 10
-# What the paper leaves off, or as it is by default.
-_PLAIN = [name for name, setting in SETTINGS.items() if setting.add_on] + [
-    "base_policy",
-    "network",
-    "actor_network",
-    "critic_network",
-    "precision",
-]
+# The paper leaves these as they are by default, and every add-on off.
+_PLAIN = (*differences.OPTIONAL, "precision")
 
 
 class Task(NamedTuple):
@@ -112,7 +106,9 @@ def task_of(variant: Settings) -> Task | None:
     return Task(*found.groups()) if found and found[1] in ATARI | MUJOCO else None
 
 
-def deviations(task: Task, variant: Settings, step: int, seeds: int) -> list[str]:
+def deviations(
+    task: Task, declared: Declared, variant: Settings, step: int, seeds: int
+) -> list[str]:
     wanted = ATARI_SETTINGS if task.is_atari else MUJOCO_SETTINGS
     version = "the ALE through Gym" if task.is_atari else "v2"
     count = (
@@ -128,7 +124,7 @@ def deviations(task: Task, variant: Settings, step: int, seeds: int) -> list[str
         found.append(f"seeds: {seeds} ({count})")
     if not task.is_atari:
         found.append("observation moments are updated per rollout, not per step")
-    plain = {name: value_of(name, {}) for name in _PLAIN}
+    plain = {name: s.default for name, s in declared.items() if s.add_on or name in _PLAIN}
     return found + [
         f"{name} = {variant[name]}, not {'unset' if value is None else value}"
         for name, value in (wanted | plain).items()

@@ -10,7 +10,6 @@ import ecjax
 from ecjax.analysis import captions, figures, formats, tables
 from ecjax.analysis.study import ORIGINS, Study, load
 from ecjax.analysis.tables import Table
-from ecjax.config.settings import SETTINGS
 from ecjax.store.folder import CURVES, REPORT, Folder
 from ecjax.store.outputs import Outputs
 
@@ -83,7 +82,7 @@ def _troubles(study: Study) -> Iterator[list[str]]:
 
 
 def _settings(study: Study) -> Iterator[list[str]]:
-    for name in dict.fromkeys((*SETTINGS, *ORIGINS)):
+    for name in dict.fromkeys((*study.design.declared, *ORIGINS)):
         given = (variant[name] for variant in study.design.variants if name in variant)
         values = list(dict.fromkeys(v if isinstance(v, str) else json.dumps(v) for v in given))
         if values:

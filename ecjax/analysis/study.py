@@ -15,18 +15,20 @@ import pandas as pd
 
 from ecjax import fingerprint
 from ecjax.config import differences
-from ecjax.config.settings import REPLAYING, SETTINGS
+from ecjax.config.declaring import Setting
 from ecjax.errors import InputError
 from ecjax.store import metrics
 from ecjax.store.folder import Folder, Manifest
 from ecjax.store.rows import COLUMNS
 
 Settings = dict[str, Any]
+Declared = dict[str, Setting]
 LIBRARY = "library"
 """Stands among a variant's settings, and names its task's library, version and back end."""
 ORIGINS = ("overlap", "x64", "code", "ecjax", LIBRARY)
 """What else made a variant's numbers. These too stand among its settings, where they apply."""
-CRITERION_ONLY = {"criterion"} | {name for name, s in SETTINGS.items() if "criterion" in s.only}
+NOISY_TARGET = "has a noisy target"
+"""Stands there too, if even a baseline with those settings values some noise."""
 RUN = ["variant", "seed"]
 
 
@@ -49,6 +51,7 @@ class Design:
     """The variant that each conscious one is paired with, if there is one."""
     is_repeatable: bool
     """Whether a seed fixes the randomness of every task."""
+    declared: Declared
 
     @property
     def task_axes(self) -> list[str]:
@@ -61,7 +64,7 @@ class Design:
 
     def keys(self, names: Sequence[str]) -> np.ndarray:
         """A number for each variant, shared by those that agree in these settings."""
-        return _keys(self.variants, names)
+        return _keys(self.variants, names, self.declared)
 
 
 @dataclass(frozen=True)
@@ -87,52 +90,70 @@ def load(folders: Sequence[Folder]) -> Study:
     return merge(sources)
 
 
+def of_criteria(declared: Declared) -> set[str]:
+    """The criterion, and the settings that belong to one."""
+    return {"criterion"} | {name for name, setting in declared.items() if setting.criterion}
+
+
 def design_of(manifests: Sequence[Manifest]) -> tuple[Design, list[np.ndarray]]:
     """The design, and for each manifest the places of its variants in it."""
     numbered: dict[str, int] = {}
     variants: list[Settings] = []
+    declared = {name: each for manifest in manifests for name, each in manifest.declared.items()}
     tasks, places, edited = [], [], _edited_versions(manifests)
     for manifest in manifests:
         own = []
         for variant, task in zip(
             _with_origins(manifest, edited), manifest.environments, strict=True
         ):
-            own.append(numbered.setdefault(_identity(variant, list(variant)), len(numbered)))
+            own.append(
+                numbered.setdefault(_identity(variant, list(variant), declared), len(numbered))
+            )
             if own[-1] == len(variants):
                 variants.append(variant)
                 tasks.append(task)
         places.append(np.array(own))
 
     points = _sweep_points(manifests, places)
-    by_criterion = CRITERION_ONLY | {
-        name for point in points for name in differences.varying([variants[v] for v in point])
+    by_criterion = of_criteria(declared) | {
+        name
+        for point in points
+        for name in differences.varying([variants[v] for v in point], declared)
     }
     by_criterion -= {*differences.WITHOUT_EFFECT, *ORIGINS}
     # Settings that move the defaults of others come first, as the likeliest cause of a difference.
-    add_ons = (name for name, setting in SETTINGS.items() if setting.add_on)
-    names = list(dict.fromkeys(["env", "agent", "steps", *add_ons, *SETTINGS, *ORIGINS]))
+    add_ons = (name for name, setting in declared.items() if setting.add_on)
+    names = list(dict.fromkeys(["env", "agent", "steps", *add_ons, *declared, *ORIGINS]))
     swept = {axis for manifest in manifests for axis in manifest.axes}
-    axes = set(differences.shown(variants, tasks, swept))
+    axes = set(differences.shown(variants, tasks, swept, declared))
     axes |= _differing_origins(variants)
-    axes |= _deciding(variants, axes - by_criterion, [n for n in names if n not in by_criterion])
-    axes |= _deciding(variants, axes, names)
-    ordered = [name for name in dict.fromkeys((*SETTINGS, *ORIGINS)) if name in axes]
+    axes |= _deciding(
+        variants, axes - by_criterion, [n for n in names if n not in by_criterion], declared
+    )
+    axes |= _deciding(variants, axes, names, declared)
+    ordered = [name for name in dict.fromkeys((*declared, *ORIGINS)) if name in axes]
     line_axes = [axis for axis in ordered if axis in by_criterion]
     families = [task["spec"]["family"] for task in tasks]
     is_repeatable = all(task["details"].get("repeatable", True) for task in tasks)
-    baselines = _baselines(variants, points)
-    return Design(variants, families, ordered, line_axes, baselines, is_repeatable), places
+    baselines = _baselines(variants, points, declared)
+    return Design(
+        variants, families, ordered, line_axes, baselines, is_repeatable, declared
+    ), places
 
 
 def merge(sources: Sequence[Source]) -> Study:
     design, places = design_of([source.manifest for source in sources])
     planned, logged = [], []
     for number, ((_, manifest, rows), place) in enumerate(zip(sources, places, strict=True)):
-        count, first = manifest.config["seeds"], manifest.config["seed_start"]
-        planned.append(pd.MultiIndex.from_product([place, range(first, first + count)], names=RUN))
+        seeds = manifest.seeds
+        planned.append(
+            pd.MultiIndex.from_product([place, seeds.seed_of(np.arange(seeds.seeds))], names=RUN)
+        )
         if len(rows):
             measured = rows[rows.columns.intersection(["seed", *COLUMNS])]
-            logged.append(measured.assign(source=number, variant=place[rows["run"] // count]))
+            logged.append(
+                measured.assign(source=number, variant=place[seeds.variant_of(rows["run"])])
+            )
     if not logged:
         raise InputError(f"{sources[0].name} has no results yet; let it train first")
 
@@ -175,16 +196,22 @@ def _sweep_points(manifests: Sequence[Manifest], places: list[np.ndarray]) -> li
     """The variants that one sweep sets side by side, as its criteria."""
     points = collections.defaultdict(list)
     for number, (manifest, place) in enumerate(zip(manifests, places, strict=True)):
-        axes = [axis for axis in manifest.axes if axis not in CRITERION_ONLY]
+        declared = manifest.declared
+        axes = [axis for axis in manifest.axes if axis not in of_criteria(declared)]
         for settings, variant in zip(manifest.variants, place.tolist(), strict=True):
-            points[number, _identity(settings, axes)].append(variant)
+            points[number, _identity(settings, axes, declared)].append(variant)
     return list(points.values())
 
 
-def _baselines(variants: list[Settings], points: list[list[int]]) -> dict[int, int]:
+def _baselines(
+    variants: list[Settings], points: list[list[int]], declared: Declared
+) -> dict[int, int]:
     """The baseline with the very same settings, or else the one that its own sweep gave it."""
-    ignored = {*CRITERION_ONLY, *differences.WITHOUT_EFFECT}
-    keys = [_identity(variant, [n for n in variant if n not in ignored]) for variant in variants]
+    ignored = {*of_criteria(declared), *differences.WITHOUT_EFFECT}
+    keys = [
+        _identity(variant, [n for n in variant if n not in ignored], declared)
+        for variant in variants
+    ]
     is_baseline = [variant["criterion"] == "baseline" for variant in variants]
     alike = {keys[v]: v for v in reversed(range(len(variants))) if is_baseline[v]}
     beside = {v: b for point in reversed(points) for b in point if is_baseline[b] for v in point}
@@ -206,12 +233,14 @@ def _differing_origins(variants: list[Settings]) -> set[str]:
 
 
 def _with_origins(manifest: Manifest, edited: set[str]) -> list[Settings]:
-    seeds, config = manifest.config["seeds"], manifest.config
-    overlaps = {run // seeds: part["overlap"] for part in manifest.parts for run in part["runs"]}
+    seeds, config = manifest.seeds, manifest.config
+    overlaps = {
+        seeds.variant_of(run): part["overlap"] for part in manifest.parts for run in part["runs"]
+    }
     sources = dict.fromkeys(
         f"{version} ({source})" for version, source in _sources(manifest) if version in edited
     )
-    codes = {name: fingerprint.in_short(parts) for name, parts in manifest.code.items()}
+    codes = {name: fingerprint.in_short(items) for name, items in manifest.code.items()}
     for change in manifest.changes:
         codes[change["name"]] = f"{codes.get(change['name'], 'changed')} from step {change['step']}"
     found = []
@@ -223,7 +252,7 @@ def _with_origins(manifest: Manifest, edited: set[str]) -> list[Settings]:
             task["details"]["library"] in ("envpool", "gymnasium")
             or config.get("replay_location") == "host"
         )
-        planned = config.get("overlap") and is_staged and settings["agent"] in REPLAYING
+        planned = config.get("overlap") and is_staged and "replay_size" in settings
         origins = {
             "overlap": overlaps.get(number, planned),
             "x64": manifest.x64,
@@ -231,6 +260,7 @@ def _with_origins(manifest: Manifest, edited: set[str]) -> list[Settings]:
                 code for name, code in sorted(codes.items()) if name in settings.values()
             ),
             "ecjax": " then ".join(sources),
+            NOISY_TARGET: manifest.noisy_targets[number],
             LIBRARY: _library(task["details"]),
         }
         found.append(settings | {name: value for name, value in origins.items() if value})
@@ -255,28 +285,32 @@ def _edited_versions(manifests: Sequence[Manifest]) -> set[str]:
     return {version for version, found in histories.items() if len(found) > 1}
 
 
-def _deciding(variants: list[Settings], axes: set[str], names: list[str]) -> set[str]:
+def _deciding(
+    variants: list[Settings], axes: set[str], names: list[str], declared: Declared
+) -> set[str]:
     """Those of `names` that `axes` needs, to tell apart all variants that differ in `names`."""
     found = sorted(axes)
-    distinct = _keys(variants, found).max()
+    distinct = _keys(variants, found, declared).max()
     for name in names:
-        if (more := _keys(variants, [*found, name]).max()) > distinct:
+        if (more := _keys(variants, [*found, name], declared).max()) > distinct:
             found, distinct = [*found, name], more
     return set(found)
 
 
-def _keys(variants: list[Settings], names: Sequence[str]) -> np.ndarray:
-    return pd.factorize(pd.Series([_identity(variant, names) for variant in variants]))[0]
+def _keys(variants: list[Settings], names: Sequence[str], declared: Declared) -> np.ndarray:
+    return pd.factorize(pd.Series([_identity(each, names, declared) for each in variants]))[0]
 
 
-def _identity(variant: Settings, names: Sequence[str]) -> str:
+def _identity(variant: Settings, names: Sequence[str], declared: Declared) -> str:
     """An add-on that is given as off equals one that is not given."""
-    kept = (n for n in names if n in variant and (n in ORIGINS or not _is_off(n, variant[n])))
+
+    def is_off(name: str) -> bool:
+        return (
+            name in declared and declared[name].add_on and variant[name] == declared[name].default
+        )
+
+    kept = (name for name in names if name in variant and not is_off(name))
     return json.dumps({name: variant[name] for name in kept}, sort_keys=True)
-
-
-def _is_off(name: str, value: Any) -> bool:
-    return SETTINGS[name].add_on and value == SETTINGS[name].default
 
 
 def _library(details: dict[str, Any]) -> str:

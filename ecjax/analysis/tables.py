@@ -54,7 +54,9 @@ def paper_layout(study: Study, figures: pd.DataFrame) -> Table:
             theirs = (task.score(p, criteria[line]) for p in phases for line in order)
             rows.append([f"the paper's {task.name}", "", "", *theirs])
             each = zip(variants, own["step"], own["seeds"], strict=True)
-            found = dict.fromkeys(text for run in each for text in paper.deviations(task, *run))
+            found = dict.fromkeys(
+                text for run in each for text in paper.deviations(task, design.declared, *run)
+            )
             deviations.append(f"{name} differs from the paper in: {'; '.join(found)}.")
 
     notes = [captions.caption(study), *captions.warnings(study)]

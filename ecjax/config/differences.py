@@ -1,22 +1,26 @@
 """The settings that a table must show, so that no two of its rows differ unseen."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ecjax.config.settings import SETTINGS
+from ecjax.config.declaring import Setting
 
 # When a run is measured changes nothing that it learns.
 WITHOUT_EFFECT = ("log_every", "test_every")
 BY_TASK = ("time_limit", "conv", "channels", "normalize_obs")
 """Their defaults follow the task itself."""
-# For these, being left out is a value.
-UNSET = {name: setting.default for name, setting in SETTINGS.items() if setting.add_on}
-UNSET |= dict.fromkeys(("network", "actor_network", "critic_network", "base_policy"))
+OPTIONAL = ("network", "actor_network", "critic_network", "base_policy")
+"""Like add-ons, these have a meaning when they are left out."""
+
+Variants = Sequence[dict[str, Any]]
 
 
 def shown(
-    variants: Sequence[dict[str, Any]], tasks: Sequence[dict[str, Any]], axes: Iterable[str]
+    variants: Variants,
+    tasks: Sequence[dict[str, Any]],
+    axes: Iterable[str],
+    declared: Mapping[str, Setting],
 ) -> list[str]:
     """The axes, and whatever else varies among runs that have the same defaults.
 
@@ -28,18 +32,19 @@ def shown(
         same_kind[task["spec"]["family"], task["details"]["library"], variant["agent"]].append(
             variant
         )
-    found = {name for same in same_kind.values() for name in varying(same)} - set(BY_TASK)
-    found |= {name for same in same_task.values() for name in varying(same)}
+    found = {name for same in same_kind.values() for name in varying(same, declared)} - set(BY_TASK)
+    found |= {name for same in same_task.values() for name in varying(same, declared)}
     named = {*axes, *found.difference(WITHOUT_EFFECT)}
-    return [name for name in SETTINGS if name in named]
+    return [name for name in declared if name in named]
 
 
-def varying(variants: Sequence[dict[str, Any]]) -> set[str]:
+def varying(variants: Variants, declared: Mapping[str, Setting]) -> set[str]:
     """The settings that take several values where they apply."""
+    unset = {n: each.default for n, each in declared.items() if each.add_on or n in OPTIONAL}
     first: dict[str, Any] = {}
     return {
         name
         for variant in variants
-        for name, value in (UNSET | variant).items()
+        for name, value in (unset | variant).items()
         if first.setdefault(name, value) != value
     }

@@ -1,20 +1,17 @@
 """Settings as users write them, in TOML files, flags and Python calls, checked one by one."""
 
-import functools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-import pydantic
-
-from ecjax.config.settings import SETTINGS, Setting
+from ecjax.config.settings import SETTINGS
 from ecjax.errors import InputError, read_user_text, suggest
 
 MAX_FILE_BYTES = 10_000_000
 OBJECT_PREFIX = "python/"
-TAKES_OBJECTS = ("env", "network", "actor_network", "critic_network")
+TAKES_OBJECTS = ("env", "agent", "network", "actor_network", "critic_network")
 TAKES_FUNCTIONS = ("alpha", "sigma", "base_policy")
 
 
@@ -37,6 +34,10 @@ class Config:
     objects: dict[str, Any] = field(default_factory=dict)
     """What some names stand for: Python objects, and the text of maps."""
 
+    @property
+    def names(self) -> list[str]:
+        return [*self.axes, *(name for case in self.cases for name in case.values)]
+
     def overridden_by(self, other: "Config") -> "Config":
         kept = [
             Case(case.when, {k: v for k, v in case.values.items() if k not in other.axes})
@@ -46,7 +47,8 @@ class Config:
 
     def as_table(self) -> dict[str, Any]:
         """The form that `from_table` reads."""
-        table = {name: _written(name, self.axes[name]) for name in SETTINGS if name in self.axes}
+        names = (name for name in {**SETTINGS, **self.axes} if name in self.axes)
+        table = {name: _written(name, self.axes[name]) for name in names}
         cases = [
             {"when": _written_singly(case.when), **_written_singly(case.values)}
             for case in self.cases
@@ -77,7 +79,7 @@ def from_table(table: Mapping[str, Any]) -> Config:
     axes = {
         name: _values(name, _name_objects(name, raw, objects))
         for name, raw in table.items()
-        if name != "case" and not (raw is None and name in SETTINGS)
+        if name != "case" and raw is not None
     }
     cases = table.get("case", [])
     if not isinstance(cases, list):
@@ -100,44 +102,40 @@ def assignment(text: str) -> tuple[str, Any]:
         return name.strip(), value
 
 
-def allowed(setting: Setting) -> str:
-    """What a setting's value must be, in words."""
-    described = [getattr(part, "description", None) for part in get_args(setting.annotation)]
-    text = next((text for text in reversed(described) if text), None)
-    return text or "one of " + ", ".join(get_args(setting.annotation))
-
-
 def _values(name: str, raw: Any) -> tuple[Any, ...]:
-    if name not in SETTINGS:
-        if isinstance(raw, dict):
-            raise InputError(f"unknown table [{name}]; settings stand at the top, under no heading")
-        fix = suggest(name, SETTINGS, "`ecjax settings` lists them")
-        raise InputError(f"unknown setting {name!r}; {fix}")
-    setting, raw = SETTINGS[name], _plain(raw)
-    if _depth(raw) <= setting.depth:
-        return (checked(name, raw),)
-    if not setting.sweepable:
-        raise InputError(f"{name} cannot be swept; give {allowed(setting)}")
-    if not raw:
+    raw = _plain(raw)
+    is_single = _depth(raw) <= _depth_of(name)
+    if not is_single and not _is_sweepable(name):
+        raise InputError(f"{name} cannot be swept; give {SETTINGS[name].wanted}")
+    if not is_single and not raw:
         raise InputError(f"{name} is an empty list; give at least one value")
-    return tuple(dict.fromkeys(checked(name, value) for value in raw))
+    return tuple(dict.fromkeys(checked(name, value) for value in ([raw] if is_single else raw)))
 
 
 def checked(name: str, value: Any) -> Any:
-    try:
-        return _validator(name).validate_python(value)
-    except pydantic.ValidationError:
-        fix = f"it must be {allowed(SETTINGS[name])}"
-        if isinstance(value, str) and "," in value and SETTINGS[name].sweepable:
-            several = [word.strip() for word in value[:80].split(",")]
-            spaced, listed = " ".join(several), ", ".join(several)
-            fix += f", and several are written {spaced} after a flag, or else [{listed}]"
-        raise InputError(f"{name} = {value!r:.80} is not allowed; {fix}") from None
+    """What may be an agent's own setting is checked once the agent is known."""
+    if name in SETTINGS:
+        return SETTINGS[name].checked(name, value)
+    if isinstance(value, dict):
+        raise InputError(f"unknown table [{name}]; settings stand at the top, under no heading")
+    if not isinstance(value, str | int | float):
+        fix = suggest(name, SETTINGS, "an agent's own setting takes a number or a word")
+        raise InputError(f"{name} = {value!r:.80} is not allowed; {fix}")
+    return value
 
 
-@functools.cache
-def _validator(name: str) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(SETTINGS[name].annotation)
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in (name for name in names if name not in known):
+        fix = suggest(name, known, "`ecjax settings` lists them")
+        raise InputError(f"unknown setting {name!r}; {fix}")
+
+
+def _depth_of(name: str) -> int:
+    return SETTINGS[name].depth if name in SETTINGS else 0
+
+
+def _is_sweepable(name: str) -> bool:
+    return name not in SETTINGS or SETTINGS[name].sweepable
 
 
 def _case(raw: Any, axes: dict[str, tuple[Any, ...]]) -> Case:
@@ -148,11 +146,7 @@ def _case(raw: Any, axes: dict[str, tuple[Any, ...]]) -> Case:
         if name != "criterion" and value not in axes.get(name, ()):
             raise InputError(f"a [[case]] is for {name} = {value!r}; list that value at the top")
     for name in case.values:
-        if (
-            len(axes.get(name, ())) > 1
-            or name in ("env", "criterion")
-            or not SETTINGS[name].sweepable
-        ):
+        if len(axes.get(name, ())) > 1 or name in ("env", "criterion") or not _is_sweepable(name):
             raise InputError(f"a [[case]] cannot set {name} here; set it at the top only")
     return case
 
@@ -167,7 +161,7 @@ def _singles(table: dict[str, Any]) -> dict[str, Any]:
 
 def _written(name: str, values: tuple[Any, ...]) -> Any:
     plain = _plain(values)
-    return plain[0] if len(plain) == 1 and _depth(plain[0]) <= SETTINGS[name].depth else plain
+    return plain[0] if len(plain) == 1 and _depth(plain[0]) <= _depth_of(name) else plain
 
 
 def _written_singly(values: dict[str, Any]) -> dict[str, Any]:

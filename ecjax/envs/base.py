@@ -49,11 +49,11 @@ class Env(abc.ABC):
     exact_gap: Callable[[np.ndarray], np.ndarray] | None = None
     """If the model is known: maps policies `[..., S, A]` to the mean over states of v* − v^π."""
     hparams: Mapping[str, float] = {}
-    """What `generic` needs, as traced numbers, to be this task."""
+    """What `generic` needs, as traced floats, to be this task. No setting has their names."""
 
     @property
     def generic(self) -> "Env":
-        """What programs are compiled for. Tasks that differ only in their `numbers` share it."""
+        """What programs are compiled for. Tasks that differ only in `hparams` share it."""
         return self
 
     def try_out(self) -> None:  # noqa: B027 (a library's own tasks need no trial)
@@ -85,7 +85,7 @@ class JaxEnv(Env):
         """Step them all. Without `restart`, what follows the end of an episode is undefined."""
 
     def with_hparams(self, outcome: TimeStep, hparams: Mapping[str, Array]) -> TimeStep:
-        """Complete a generic task's step `[runs, envs]` by each run's numbers."""
+        """Complete a generic task's step `[runs, envs]` by each run's `hparams`."""
         return outcome
 
     def play_randomly(self, steps: int) -> tuple[Array, TimeStep]:
@@ -94,7 +94,7 @@ class JaxEnv(Env):
 
         def step(state: Any, key: Array) -> tuple[Any, TimeStep]:
             if spec.num_actions is None:
-                action = jax.random.uniform(key, (1, len(spec.action_low)), jnp.float32, -1)
+                action = jax.random.uniform(key, (1, spec.action_size), jnp.float32, -1)
             else:
                 action = jax.random.randint(key, (1,), 0, spec.num_actions, jnp.int32)
             state, outcome = self.step(state, spec.env_action(action), jax.random.split(key, 1))

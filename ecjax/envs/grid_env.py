@@ -43,7 +43,7 @@ class GridEnv(JaxEnv):
         if gamma is not None:
             self._model, self._host = grid.mdp(gamma), host_device()
             resting = rewards[np.isnan(grid.moves(np.nan)[1])]
-            self.hparams = {"rest_reward": resting[0]} if resting.size else {}
+            self.hparams = {"the rest reward": resting[0]} if resting.size else {}
         # One table, so that a step is one lookup. Float32 holds the cell numbers exactly.
         self._moves = np.stack([reached, rewards, ends], axis=-1).reshape(-1, 3).astype(np.float32)
         self.spec = Spec(
@@ -64,10 +64,10 @@ class GridEnv(JaxEnv):
         return _shared_env(self._grid, None, self.spec.time_limit)
 
     def with_hparams(self, outcome: TimeStep, hparams: Mapping[str, Array]) -> TimeStep:
-        if "rest_reward" not in hparams:
+        if "the rest reward" not in hparams:
             return outcome
         reward = jnp.where(
-            jnp.isnan(outcome.reward), hparams["rest_reward"][:, None], outcome.reward
+            jnp.isnan(outcome.reward), hparams["the rest reward"][:, None], outcome.reward
         )
         return outcome._replace(reward=reward, score=reward)
 

@@ -78,7 +78,7 @@ class GymnasiumEnv(HostEnv):
     def _play(self, steps: int, deadline: float) -> tuple[list[Any], bool]:
         """A few numbers for each step of random play, and whether it used a global generator."""
         rng, spec = np.random.default_rng(0), self.spec
-        size = (steps, 1, len(spec.action_low))
+        size = (steps, 1, spec.action_size)
         chosen = (
             rng.integers(spec.num_actions, size=size[:2])
             if spec.num_actions

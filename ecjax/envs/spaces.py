@@ -44,11 +44,27 @@ class Spec:
     """As the task gives them, in at most 32 bits."""
 
     @property
+    def actions(self) -> str:
+        return "continuous" if self.num_actions is None else "discrete"
+
+    @property
+    def action_size(self) -> int:
+        """The length of a continuous action."""
+        return len(self.action_low)
+
+    @property
     def image_side(self) -> int | None:
         """The shorter side, if observations are images."""
         if self.family not in ("image", "atari"):
             return None
         return min(self.obs_shape[1:] if self.channels_first else self.obs_shape[:2])
+
+    @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        """Of one observation as networks see it."""
+        if self.num_states is not None:
+            return (self.num_states,)
+        return (*self.obs_shape[1:], self.obs_shape[0]) if self.channels_first else self.obs_shape
 
     def agent_obs(self, obs: Any) -> Any:
         """Map the task's observations to what replay holds."""

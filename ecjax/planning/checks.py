@@ -2,44 +2,72 @@
 
 from typing import Any
 
-from ecjax.config.settings import CONTINUOUS, SETTINGS
+from ecjax import agents
+from ecjax.agents import Definition
+from ecjax.config.declaring import Setting
+from ecjax.config.settings import SETTINGS
 from ecjax.envs import Env
-from ecjax.errors import InputError
+from ecjax.errors import InputError, suggest
+from ecjax.store.rows import COLUMNS
 
+# Keywords of the calls and files, and columns of the tables.
+TAKEN = {*COLUMNS, "seed", "case", "when", "out", "progress", "callback", "folder", "failed"}
+TAKEN = {*TAKEN, "x64", "code", "ecjax", "library", "test_noise", "error"} - {"loss", "mean_q"}
 MAX_ROWS_PER_RUN = 100_000
 MAX_STEPS_PER_ROLLOUT = 10**7
 
 
-def does_not_apply(name: str, settings: dict[str, Any]) -> str:
+def does_not_apply(name: str, settings: dict[str, Any], agent: Definition) -> str:
     """Explain why a setting has no effect on a variant."""
     env = settings["env"]
     if name in ("sigma", "test_sigma"):
         return f"{name} is for continuous actions, and {env} has discrete ones; use alpha"
     if name in ("alpha", "test_alpha"):
         return f"{name} is for discrete actions, and {env} has continuous ones; use sigma"
-    only = SETTINGS[name].scope
+    declared = agent.all_settings.get(name)
+    owners = " or ".join(each.name for each in agents.BUILT_IN.values() if name in each.settings)
+    only = declared.scope if declared else f"agent {owners}" if owners else "another agent"
     return f"{name} applies only to {only}, so it would change no run here; leave it out"
 
 
-def check_variant(settings: dict[str, Any], env: Env) -> None:
-    _check_agent(settings, env)
+def check_definition(name: str, agent: Definition) -> None:
+    def refuse(reason: str) -> None:
+        raise InputError(f"{name} cannot be used: {reason}")
+
+    if agent.actions not in agents.DEFAULT or agent.learns_from not in ("replay", "rollouts"):
+        refuse('actions is "discrete" or "continuous"; learns_from is "replay" or "rollouts"')
+    for own in (*agent.settings, *agent.metrics):
+        if own in SETTINGS or own in TAKEN or not own.isidentifier():
+            refuse(f"no setting or metric of its own can be called {own!r}; rename it")
+    for own, setting in agent.settings.items():
+        if not isinstance(setting, Setting) or type(setting.default) not in (float, int, bool, str):
+            refuse(f'{own} has no number or word as its default; write Setting("Text.", 0.1)')
+    for values in (agent.defaults, *agent.family_defaults.values()):
+        for unknown in values.keys() - agent.all_settings.keys():
+            fix = suggest(unknown, agent.all_settings, "declare it in `settings`")
+            refuse(f"it has a default for {unknown}, which is no setting; {fix}")
+
+
+def check_fit(given: dict[str, Any], agent: Definition, env: Env) -> None:
+    """Whether an agent can play a task at all."""
+    name, task, kind = given["agent"], given["env"], env.spec.actions
+    fix = f"use agent {agents.DEFAULT[kind].name}"
+    if agent.actions != kind:
+        raise InputError(f"{name} cannot play {task}, whose actions are {kind}; {fix}")
+    if agent.is_tabular and env.spec.num_states is None:
+        raise InputError(f"{name} needs numbered states, which {task} lacks; {fix}")
+
+
+def check_variant(settings: dict[str, Any], agent: Definition, env: Env) -> None:
     _check_noise(settings, env)
     _check_network(settings, env)
     _check_sizes(settings, env)
-
-
-def _check_agent(settings: dict[str, Any], env: Env) -> None:
-    agent, name = settings["agent"], settings["env"]
-    if (agent in CONTINUOUS) != (env.spec.num_actions is None):
-        kind, fix = ("discrete", "ddqn") if agent in CONTINUOUS else ("continuous", "ddpg")
-        raise InputError(f"{agent} cannot play {name}, whose actions are {kind}; use agent {fix}")
-    if agent == "tabular" and env.spec.num_states is None:
-        raise InputError(f"tabular needs numbered states, which {name} lacks; use agent ddqn")
+    agent.check(settings)
 
 
 def _check_noise(settings: dict[str, Any], env: Env) -> None:
     name = settings["env"]
-    sizes = {"sigma": len(env.spec.action_low), "base_policy": env.spec.num_actions}
+    sizes = {"sigma": env.spec.action_size, "base_policy": env.spec.num_actions}
     for vector, size in sizes.items():
         if isinstance(settings.get(vector), tuple) and len(settings[vector]) != size:
             raise InputError(
@@ -61,12 +89,6 @@ def _check_network(settings: dict[str, Any], env: Env) -> None:
             problem = "are not images" if side is None else "are too small for these convolutions"
             raise InputError(f"the observations of {settings['env']} {problem}; change conv")
         side = (side - size) // stride + 1
-    if settings["agent"] in CONTINUOUS and not settings["hidden"]:
-        raise InputError("the critic needs a dense layer; give hidden at least one width")
-    if settings.get("dueling") and "network" in settings:
-        raise InputError("dueling changes only the built-in network; build the heads into yours")
-    if settings.get("action_at_input") and "critic_network" in settings:
-        raise InputError("action_at_input changes only the built-in critic; leave it out")
     if settings.get("normalize_obs") and (env.spec.num_states or env.spec.family == "atari"):
         raise InputError(f"normalize_obs is not for {settings['env']}; set it to false")
 
@@ -75,8 +97,6 @@ def _check_sizes(settings: dict[str, Any], env: Env) -> None:
     cycle = settings["num_envs"] * settings["rollout"]
     if cycle > MAX_STEPS_PER_ROLLOUT:
         raise InputError(f"num_envs × rollout is over {MAX_STEPS_PER_ROLLOUT:,}; lower one of them")
-    if settings["agent"] == "pqn" and cycle % settings["batch_size"]:
-        raise InputError(f"batch_size must divide num_envs × rollout, which is {cycle}; change one")
     needed = cycle
     if env.spec.family == "atari":
         # A step can take two slots, and links and priorities must not lap themselves.

@@ -44,7 +44,7 @@ def describe(
         each = group.footprint(hardware.pads)
         names = {
             "env": plan.variant(runs[0]).settings["env"],
-            "agent": group.static.agent,
+            "agent": plan.variant(runs[0]).settings["agent"],
             "criteria": " ".join(dict.fromkeys(v["criterion"] for v in variants)),
         }
         rows.append(

@@ -13,14 +13,14 @@ from ecjax import platforms
 from ecjax.compiling import side_by_side
 from ecjax.config.settings import Schedule, section_of
 from ecjax.envs import JaxEnv
-from ecjax.planning import memory
+from ecjax.planning import loading, memory, trial
 from ecjax.planning.hardware import Hardware
 from ecjax.planning.memory import Footprint, Need
 from ecjax.planning.plan import Plan, Variant
 from ecjax.training.cadence import Bout, Cadence
-from ecjax.training.hparams import hparams_of
-from ecjax.training.program import Call, Program, Signature, program_for, signature
-from ecjax.training.static_config import RecipeBook, StaticConfig
+from ecjax.training.hparams import Signature, signature
+from ecjax.training.program import Call, Program, program_for
+from ecjax.training.static_config import StaticConfig
 
 # On a CPU a block's learners should stay in one core's cache.
 CPU_BLOCK_BYTES = 1_200_000
@@ -50,8 +50,8 @@ class Group:
 
     @functools.cached_property
     def cadence(self) -> Cadence:
-        static, shapes = self.static, self.static.settings
-        updates = static.steps_per_update, shapes.learning_starts, shapes.actor_period
+        static, period = self.static, self.program(1).stages.agent.actor_period
+        updates = static.steps_per_update, static.settings.learning_starts, period
         return Cadence(
             static.steps_per_cycle, *updates, self.schedule.log_every, static.unrolled_cycles
         )
@@ -119,24 +119,23 @@ def in_slices(runs: list[int], size: int) -> list[list[int]]:
 
 
 def find_groups(plan: Plan) -> dict[int, Group]:
-    """The group of each run, once its task and the user's networks have passed a short trial."""
+    """The group of each run, once its task and the user's code have passed a short trial."""
     for env in dict.fromkeys(variant.env for variant in plan.variants):
         env.try_out()
-    book = RecipeBook(plan.config.objects)
+    loader = loading.Loader(plan.config.objects)
     known: dict[Group, Group] = {}
 
     def group_of(variant: Variant) -> Group:
         settings, env = variant.settings, variant.env
-        hparams = signature(hparams_of(settings, env.spec, env))
-        group = Group(
-            book.static(settings, env.spec), env.generic, hparams, section_of(Schedule, settings)
-        )
+        static = loader.static(variant.agent, settings, env.spec)
+        schedule = section_of(Schedule, settings)
+        group = Group(static, env.generic, signature(variant.hparams), schedule)
         if group not in known:
-            group.static.check_user_code()
+            trial.try_out(static, group.hparams, set(plan.axes).intersection(settings))
         return known.setdefault(group, group)
 
     by_variant = [group_of(variant) for variant in plan.variants]
-    return {run: by_variant[run // plan.seeds.seeds] for run in plan.runs}
+    return {run: by_variant[plan.seeds.variant_of(run)] for run in plan.runs}
 
 
 def runs_by_group(groups: dict[int, Group]) -> list[tuple[Group, list[int]]]:

@@ -10,7 +10,9 @@ import jax
 
 import ecjax
 from ecjax import fingerprint, plugins
+from ecjax.agents import Definition
 from ecjax.config.parse import TAKES_FUNCTIONS, TAKES_OBJECTS
+from ecjax.config.settings import SETTINGS
 from ecjax.errors import InputError
 from ecjax.fingerprint import Fingerprint
 from ecjax.planning import layout
@@ -19,13 +21,13 @@ from ecjax.planning.plan import Plan
 from ecjax.store.folder import Folder, Manifest
 
 Code = dict[str, Fingerprint]
-"""By the name of each task, network and noise function of the user's."""
+"""By the name of each task, agent, network and function of the user's."""
 
 ROLES = TAKES_OBJECTS + TAKES_FUNCTIONS
 
 
 def tried(plan: Plan) -> tuple[dict[int, Group], Code]:
-    """Try the tasks and networks out. Gives each run's group, and the user's code."""
+    """Try the tasks and the user's code out. Gives each run's group, and the user's code."""
     sources = _named_code([variant.settings for variant in plan.variants], plan.config.objects)
     tasks = {v.settings["env"]: v.env for v in reversed(plan.variants) if v.env.users_code}
     sources |= {name: task.users_code for name, task in tasks.items()}
@@ -37,15 +39,28 @@ def tried(plan: Plan) -> tuple[dict[int, Group], Code]:
     return groups, code
 
 
-def networks_of(settings: dict[str, Any], objects: Mapping[str, Any]) -> Code:
+def describe(plan: Plan, parts: list[dict[str, Any]], **more: Any) -> Manifest:
+    tasks = [{"spec": vars(v.env.spec), "details": v.env.details} for v in plan.variants]
+    own = {
+        name: {"default": each.default, "add_on": each.add_on, "criterion": each.criterion}
+        for name, each in plan.declared.items()
+        if name not in SETTINGS
+    }
+    settings = [variant.settings for variant in plan.variants]
+    noisy = [variant.has_noisy_target for variant in plan.variants]
+    table = plan.config.as_table()
+    return Manifest(table, plan.axes, settings, tasks, parts, own, noisy, x64=is_x64(), **more)
+
+
+def code_of(settings: dict[str, Any], objects: Mapping[str, Any]) -> Code:
     return {name: fingerprint.of(found) for name, found in _named_code([settings], objects).items()}
 
 
 def changed_code(manifest: Manifest, code: Code) -> dict[str, str]:
-    """For each name whose code has changed, a part that shows it."""
+    """For each name whose code has changed, an item that shows it."""
     known = (name for name in code if name in manifest.code)
     found = {name: fingerprint.changed(manifest.code[name], code[name]) for name in known}
-    return {name: parts[0] for name, parts in found.items() if parts}
+    return {name: items[0] for name, items in found.items() if items}
 
 
 def refuse_other_x64(folder: Folder, manifest: Manifest) -> None:
@@ -58,9 +73,9 @@ def refuse_other_x64(folder: Folder, manifest: Manifest) -> None:
 
 
 def refuse_changes(folder: Folder, manifest: Manifest, code: Code, accepted: bool) -> None:
-    for name, part in () if accepted else changed_code(manifest, code).items():
+    for name, item in () if accepted else changed_code(manifest, code).items():
         raise InputError(
-            f"{name} has changed since {folder.name} was trained ({part} differs); restore it, "
+            f"{name} has changed since {folder.name} was trained ({item} differs); restore it, "
             "train in another folder, or go on with --accept-changed-code"
         )
 
@@ -78,7 +93,7 @@ def refuse_unused(manifest: Manifest, given: Mapping[str, Iterable[Any]]) -> Non
 
 def changes(old: Manifest, new: Manifest, step: int) -> list[dict[str, Any]]:
     """What the report must show, once the sweep goes on from `step` as `new` describes it."""
-    found = {name: f"{part} differs" for name, part in changed_code(old, new.code).items()}
+    found = {name: f"{item} differs" for name, item in changed_code(old, new.code).items()}
     for variant, then, now in zip(old.variants, old.environments, new.environments, strict=True):
         then, now = then["details"], now["details"]
         if keys := [
@@ -112,6 +127,9 @@ def is_edited_since(manifest: Manifest) -> bool:
 
 def _named_code(variants: list[dict[str, Any]], objects: Mapping[str, Any]) -> dict[str, Any]:
     values: Any = (variant.get(role) for variant in variants for role in ROLES if role != "env")
+    found = {
+        name: plugins.find(name, objects) for name in set(filter(plugins.is_reference, values))
+    }
     return {
-        name: [plugins.find(name, objects)] for name in set(filter(plugins.is_reference, values))
+        n: each.users_code if isinstance(each, Definition) else [each] for n, each in found.items()
     }

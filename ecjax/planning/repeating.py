@@ -1,7 +1,6 @@
 """Whether a command repeats the one that began a sweep, and which folder it then means."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import re
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ecjax import fingerprint
 from ecjax.config.parse import Config
-from ecjax.config.settings import SETTINGS, LaunchOptions
+from ecjax.config.settings import SECTIONS, SETTINGS, LaunchOptions
 from ecjax.errors import InputError
 from ecjax.messages import say
 from ecjax.planning import provenance
@@ -38,19 +37,25 @@ def given_settings(config: Config) -> dict[str, Any]:
     return {n: v for n, v in config.as_table().items() if not _is_launch_option(n)}
 
 
+def plan_of(manifest: Manifest, config: Config) -> Plan:
+    """A saved sweep's plan, from its settings and whatever may be changed in them."""
+    return make_plan(config, manifest.first_format == 1, manifest.axes)
+
+
 def as_begun(config: Config, manifest: Manifest) -> Plan | None:
     """The sweep's own plan, if `config` is its command, whatever the defaults are by now."""
-    if manifest.first_format == 1:
-        # The command was not recorded, so it is resolved as it was then.
+    if manifest.given == given_settings(config):
+        options = {name: values for name, values in config.axes.items() if _is_launch_option(name)}
+        saved = config_of(manifest)
+        # Maps are read anew, so that a change is seen.
+        return plan_of(manifest, Config(saved.axes | options, saved.cases, config.objects))
+    # Format 1 did not record the command, so it is resolved as it was then.
+    for as_format_1 in dict.fromkeys([manifest.first_format == 1, False]):
         with contextlib.suppress(InputError):
-            if (plan := make_plan(config, as_format_1=True)).config.as_table() == manifest.config:
+            plan = make_plan(config, as_format_1, manifest.axes)
+            if not changed_settings(manifest.config, plan.config.as_table()):
                 return plan
-    if manifest.given != given_settings(config):
-        return None
-    options = {name: values for name, values in config.axes.items() if _is_launch_option(name)}
-    saved = config_of(manifest)
-    # Maps are read anew, so that a change is seen.
-    return make_plan(Config(saved.axes | options, saved.cases, config.objects))
+    return None
 
 
 def default_folder(config: Config, tried: Tried) -> str:
@@ -61,22 +66,16 @@ def default_folder(config: Config, tried: Tried) -> str:
     pattern = rf"{re.escape(stem)}-[0-9a-f]{{8}}(-\d+)?"
     names = [f"{RUNS}/{name}" for name in own.path.parent.names() if re.fullmatch(pattern, name)]
 
-    @functools.cache
-    def former_name() -> str | None:
-        try:
-            return _name(make_plan(config, as_format_1=True), {})
-        except InputError:
-            return None
-
     reason, taken = None, set[str]()
     for name in sorted(names, key=lambda name: not name.startswith(own.name)):
         try:
             manifest = Folder(name).read_manifest()
         except InputError:
             continue
-        if manifest.first_format == 1 and name == former_name():
-            return name
-        is_same = manifest.config == plan.config.as_table()
+        is_same = not changed_settings(manifest.config, plan.config.as_table())
+        # Format 1 gave a sweep of Python objects a new folder each time.
+        if manifest.first_format == 1:
+            is_same = not config.objects and as_begun(config, manifest) is not None
         if is_same or manifest.given == given_settings(config):
             if (why := _why_not(manifest, tried)) is None:
                 return name
@@ -88,7 +87,9 @@ def default_folder(config: Config, tried: Tried) -> str:
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    names = (name for name in SETTINGS if not _is_launch_option(name))
+    places = [before, now, *before.get("case", []), *now.get("case", [])]
+    named = {**SETTINGS, **{name: None for place in places for name in place}}
+    names = (name for name in named if name not in ("case", "when") and not _is_launch_option(name))
     return [name for name in names if _wherever_set(before, name) != _wherever_set(now, name)]
 
 
@@ -133,7 +134,7 @@ def _why_not(manifest: Manifest, tried: Tried) -> str | None:
     changed = (
         {} if plan.launch_options.accept_changed_code else provenance.changed_code(manifest, code)
     )
-    return next((f"{name} has changed ({part} differs)" for name, part in changed.items()), None)
+    return next((f"{name} has changed ({item} differs)" for name, item in changed.items()), None)
 
 
 def _changed_map(manifest: Manifest, plan: Plan) -> str | None:
@@ -154,13 +155,13 @@ def _name(plan: Plan, code: Code) -> str:
 
 
 def _is_launch_option(name: str) -> bool:
-    return name in SETTINGS and SETTINGS[name].section is LaunchOptions
+    return name in SECTIONS[LaunchOptions]
 
 
 def _value(table: dict[str, Any], name: str) -> Any:
     return table.get(name, "by case" if _wherever_set(table, name) else "unset")
 
 
-def _wherever_set(table: dict[str, Any], name: str) -> list[Any]:
+def _wherever_set(table: dict[str, Any], name: str) -> dict[Any, Any]:
     places = [table, *table.get("case", [])]
-    return [(place.get("when"), place[name]) for place in places if name in place]
+    return {json.dumps(at.get("when"), sort_keys=True): at[name] for at in places if name in at}

@@ -15,8 +15,7 @@ from ecjax.planning.layout import Group, Part
 from ecjax.planning.plan import Plan
 from ecjax.store.folder import Folder
 from ecjax.store.saved import SavedPart
-from ecjax.training import testing
-from ecjax.training.hparams import stacked_hparams
+from ecjax.training.hparams import TEST_NOISE
 
 MAX_LEVELS = 32
 DEFAULT_EPISODES = 10
@@ -63,18 +62,18 @@ def evaluate(
         # One batch: each run stands once per level, and meets the same starts at each.
         places = np.minimum(np.arange(part.block_size), len(runs) - 1).repeat(len(own))
         noise = np.tile(own, part.block_size)
-        learners = saved.learners(block, trained.program(part.block_size))
-        hparams = stacked_hparams([plan.variant(runs[place]) for place in places])
-        hparams["test_noise"] = noise.astype(np.float32)
-        learners = jax.tree.map(lambda x: x[places] if x.ndim else x, learners)
+        program, chosen = trained.program(part.block_size), [runs[place] for place in places]
+        learners = program.of_runs(saved.learners(block, program), places)
+        hparams = plan.hparams(chosen) | {TEST_NOISE: noise.astype(np.float32)}
         device = devices[block % len(devices)]
-        seeds = [plan.seed(runs[place]) for place in places]
-        subjects = testing.Subjects(seeds, *jax.device_put((learners, hparams), device))
+        learners, hparams = jax.device_put((learners, hparams), device)
+        subjects = list(map(plan.seed, chosen)), learners, hparams
         step = saved.cycle(block) * trained.static.steps_per_cycle
         threads = max(hardware.cores // workers, 1)
-        returns = testing.mean_returns(_testing(trained, count), subjects, step, device, threads)
+        testing = _testing(trained, count).program(len(chosen))
+        returns = testing.test_returns(trained.env, subjects, step, device, threads)
         columns = {"step": step, "test_noise": noise, "episodes": count, "test_return": returns}
-        table = pd.DataFrame({"run": np.array(runs)[places], **columns})[: len(runs) * len(own)]
+        table = pd.DataFrame({"run": chosen, **columns})[: len(runs) * len(own)]
         table.loc[table["run"].isin(saved.failed_runs()), "test_return"] = np.nan
         return table
 
@@ -96,5 +95,5 @@ def _kind(group: Group) -> str:
 
 
 def _testing(group: Group, episodes: int) -> Group:
-    shapes: Any = dataclasses.replace(group.static.settings, test_episodes=episodes)
-    return dataclasses.replace(group, static=dataclasses.replace(group.static, settings=shapes))
+    settings: Any = dataclasses.replace(group.static.settings, test_episodes=episodes)
+    return dataclasses.replace(group, static=dataclasses.replace(group.static, settings=settings))

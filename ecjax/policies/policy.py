@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pydantic
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,12 +16,12 @@ from ecjax.config import parse
 from ecjax.envs import Spec
 from ecjax.errors import InputError
 from ecjax.messages import say
-from ecjax.planning import provenance
+from ecjax.planning import loading, provenance
 from ecjax.store.folder import Folder
 from ecjax.store.saved import SavedPart
-from ecjax.training.hparams import hparams_of
-from ecjax.training.program import program_for, signature
-from ecjax.training.static_config import RecipeBook, StaticConfig
+from ecjax.training.hparams import hparams_of, signature
+from ecjax.training.program import program_for
+from ecjax.training.static_config import StaticConfig
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -57,33 +56,24 @@ class Policy:
 
 
 def load(folder: Folder, run: int, objects: Mapping[str, Any], accepted: bool = False) -> Policy:
-    """If `accepted`, the user's networks may have changed since the run was trained."""
+    """If `accepted`, the user's code may have changed since the run was trained."""
     manifest = folder.read_manifest()
-    number = next((n for n, part in enumerate(manifest.parts) if run in part["runs"]), None)
-    if number is None:
-        raise InputError(f"{folder.name} has no run {run}; take one from metrics.csv")
-    part, variant = manifest.parts[number], run // manifest.config["seeds"]
-    block, row = divmod(part["runs"].index(run), part["block_size"])
-    saved = SavedPart(folder, manifest, number)
-    if not saved.cycle(block):
-        raise InputError(f"run {run} of {folder.name} has no checkpoint yet; let it train first")
-    if run in saved.failed_runs():
-        raise InputError(f"run {run} of {folder.name} diverged and has no policy; take another")
+    number, block, row = manifest.place_of(run, folder.name)
+    saved, variant = SavedPart(folder, manifest, number), manifest.seeds.variant_of(run)
+    saved.check_has_policy(run, block)
 
     # The policy has no noise, so the user's noise functions need not be at hand.
     given = manifest.variants[variant].items()
     settings = {n: parse.checked(n, value) for n, value in given if n not in parse.TAKES_FUNCTIONS}
-    provenance.refuse_changes(folder, manifest, provenance.networks_of(settings, objects), accepted)
+    provenance.refuse_changes(folder, manifest, provenance.code_of(settings, objects), accepted)
     spec = _spec(manifest.environments[variant]["spec"], settings)
-    static = RecipeBook(objects).static(settings, spec)
-    hparams = hparams_of(settings, spec, None)
-    learners = saved.learners(
-        block, program_for(static, None, signature(hparams), part["block_size"])
-    )
-    state, moments = jax.tree.map(
-        lambda x: jnp.asarray(x[row] if np.ndim(x) else x), (learners.agent, learners.moments)
-    )
-    return Policy(static, static.build(hparams, moments), state)
+    definition = loading.definition(settings["agent"], objects)
+    static = loading.Loader(objects).static(definition, settings, spec)
+    hparams = hparams_of(definition, settings, spec, None)
+    program = program_for(static, None, signature(hparams), manifest.parts[number]["block_size"])
+    learner = program.stages.map_runs(lambda x: x[row], saved.learners(block, program))
+    state, moments = jax.tree.map(jnp.asarray, (learner.agent, learner.moments))
+    return Policy(static, static.agent(hparams, moments), state)
 
 
 def _spec(recorded: dict[str, Any], settings: dict[str, Any]) -> Spec:

@@ -17,9 +17,8 @@ from ecjax.errors import InputError
 from ecjax.planning.layout import Group, Part
 from ecjax.planning.plan import Plan
 from ecjax.runtime.host_stages import HostStages
-from ecjax.store.rows import ROW
-from ecjax.training import loop, seeding, testing
-from ecjax.training.hparams import stacked_hparams
+from ecjax.store.rows import measures, row_type
+from ecjax.training import loop, seeding
 from ecjax.training.program import Readings
 
 # Short enough to answer a signal at once, long enough to hide the host's work.
@@ -79,7 +78,7 @@ class Block:
 
         padded = part.padded(runs)
         self._seeds = [plan.seed(run) for run in padded]
-        hparams = stacked_hparams([plan.variant(run) for run in padded])
+        hparams = plan.hparams(padded)
         self._hparams = jax.device_put(hparams, placement.device)
         self._device_seeds = jax.device_put(np.array(self._seeds, np.int32), placement.device)
         self._testing = group.static.settings.test_episodes > 0
@@ -229,9 +228,11 @@ class Block:
         state, cycle, device = self.state, self.cycle, self.placement.device
         returns = None
         if self._testing and self.timetable.test_is_due(cycle):
-            subjects = testing.Subjects(self._seeds, state.learner, self._hparams)
+            subjects = self._seeds, state.learner, self._hparams
             step, threads = cycle * self.timetable.steps_per_cycle, self.placement.threads
-            returns = testing.mean_returns(self.group, subjects, step, device, threads, halted)
+            returns = self.program.test_returns(
+                self.group.env, subjects, step, device, threads, halted
+            )
         if cycle == self._logged_cycle:
             # The sweep was shortened to this row, which lacks only its test.
             with self._changing():
@@ -259,14 +260,12 @@ class Block:
             # What it has learned since its last save is wrong.
             self.is_sound = False
             raise InputError(self.group.static.user.noise_complaint)
-        row = np.full(self.part.block_size, np.nan, ROW)
+        row = np.full(self.part.block_size, np.nan, row_type(*totals.metrics))
         row["step"] = cycle * steps_per_cycle
         with np.errstate(invalid="ignore"):
             row["train_return"] = counts.recent_returns.sum(axis=1, dtype=float) / counts.filled
-            row["loss"], row["mean_q"] = (
-                totals.loss / totals.updates,
-                totals.mean_q / totals.updates,
-            )
+            for name, total in totals.metrics.items():
+                row[name] = total / totals.updates
         if policies is not None:
             for env in dict.fromkeys(self._envs):
                 assert env.exact_gap is not None
@@ -307,5 +306,5 @@ def _carry_on(row: np.ndarray, previous: np.ndarray | None) -> None:
         for name in ("episodes", "updates", "invalid_steps"):
             row[name] += previous[name]
         row["failed_step"] = np.fmin(row["failed_step"], previous["failed_step"])
-    for name in ("train_return", "test_return", "gap_greedy", "gap_mixture", "loss", "mean_q"):
+    for name in measures(row.dtype.names or ()):
         row[name][~np.isnan(row["failed_step"])] = np.nan

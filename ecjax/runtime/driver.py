@@ -12,7 +12,6 @@ from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from ecjax.compiling import side_by_side
 from ecjax.errors import Stopped, StorageError, describe
@@ -31,6 +30,7 @@ from ecjax.runtime.progress import Progress
 from ecjax.store import files, metrics
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import METRICS, Folder, Manifest
+from ecjax.store.rows import joined
 
 CHECKPOINT_SECONDS = 600.0
 SAVING_SHARE = 0.03
@@ -326,7 +326,7 @@ class Driver:
                     # Its owner may be pruning it.
                     found = job.checkpoints.newest_history()
                     job.history = job.history if found is None else found
-            rows = np.concatenate([job.rows for job in self._jobs])
+            rows = joined(job.rows for job in self._jobs)
             if not is_final or not (lacking := metrics.unfinished_runs(self._manifest, rows)):
                 break
             if time.monotonic() - began > VISIBLE_SECONDS:

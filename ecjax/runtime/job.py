@@ -21,7 +21,7 @@ from ecjax.runtime.block import Block, Placement, Timetable, is_tested
 from ecjax.store import saved_replay, snapshot
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.pieces import Entry, Piece
-from ecjax.store.rows import ROW
+from ecjax.store.rows import joined
 from ecjax.store.saved_replay import Head
 from ecjax.training.loop import State
 
@@ -40,7 +40,7 @@ class Job:
     def __init__(self, number: int, part: Part, group: Group, checkpoints: PartCheckpoints) -> None:
         self.number, self.part, self.group, self.checkpoints = number, part, group, checkpoints
         self.timetable = Timetable(group.schedule, group.static.steps_per_cycle)
-        self.history = np.empty(0, ROW)
+        self.history = joined()
         """As last saved. While the part is at work, its blocks hold newer rows."""
         self.blocks: list[Block] = []
         self.needs: list[memory.Need] = []
@@ -67,7 +67,7 @@ class Job:
     def rows(self) -> np.ndarray:
         if not self.blocks:
             return self.history
-        return np.concatenate([np.empty(0, ROW), *(row for b in self.blocks for row in b.rows)])
+        return joined(row for block in self.blocks for row in block.rows)
 
     @property
     def unsaved(self) -> Unsaved:
@@ -92,7 +92,7 @@ class Job:
         for with_replay in (False, True):
             checkpoint = found.find_latest(with_replay)
             history = checkpoint.history() if checkpoint else None
-            self.history = np.empty(0, ROW) if history is None else history
+            self.history = joined() if history is None else history
             if self.is_finished():
                 break
         self.is_lost = checkpoint is None and found.was_saved()
@@ -185,7 +185,7 @@ class Job:
         cycles = [sound[i].cycle if i in sound else c for i, c in enumerate(self.saved_cycles)]
         stale_runs = [run for index in stale for run in self.part.blocks[index]]
         rows = [row for block in sound.values() for row in block.rows]
-        history = np.concatenate([self.history[np.isin(self.history["run"], stale_runs)], *rows])
+        history = joined([self.history[np.isin(self.history["run"], stale_runs)], *rows])
         state = snapshot.stacked([arrays[index] for index in sorted(arrays)], cycles)
         self._entries = self.checkpoints.save(state, history, shared, itertools.chain(*new))
         self.history, self.saved_cycles = history, cycles

@@ -72,6 +72,7 @@ def resume(folder: Folder, changes: Config, watch: Watch) -> None:
             repeating.refuse_changes(folder, manifest, edited)
         if "steps" in changes.axes and (len(changes.axes["steps"]) > 1 or "steps" in manifest.axes):
             raise InputError("a sweep over steps cannot be extended; start a new sweep")
+        parse.refuse_unknown(changes.names, manifest.declared)
         kept = {name: values for name, values in changes.axes.items() if name != "steps"}
         repeating.refuse_changes(folder, manifest, saved.overridden_by(Config(kept)))
 
@@ -84,7 +85,7 @@ def resume(folder: Folder, changes: Config, watch: Watch) -> None:
         if hosts.decide("complete", lambda: _is_complete(folder, manifest, config)):
             hosts.decide("shown", lambda: _show_finished(folder, manifest, watch))
             return
-        plan = make_plan(config, as_format_1=manifest.first_format == 1)
+        plan = repeating.plan_of(manifest, config)
         _Launcher(Tried.of(plan), folder, hosts, watch, check, None).run()
 
 
@@ -141,7 +142,10 @@ class _Launcher:
 
     def _driver(self, manifest: Manifest) -> Driver:
         plan, folder = self._plan, self._folder
-        feed = live.Feed(folder, manifest, plan.launch_options.tensorboard, self._watch.callback)
+        metrics = [name for variant in plan.variants for name in variant.agent.metrics]
+        feed = live.Feed(
+            folder, manifest, metrics, plan.launch_options.tensorboard, self._watch.callback
+        )
         place = folder, manifest, self._hardware, self._hosts, self._check_hold
         return Driver(plan, self._groups, *place, feed, self._began)
 
@@ -158,7 +162,9 @@ class _Launcher:
         folder, plan = self._folder, self._plan
         self._found = found = _manifest_in(folder)
         if found is None:
-            return describe(plan, self._new_parts, given=self._given, code=self._tried.code)
+            return provenance.describe(
+                plan, self._new_parts, given=self._given, code=self._tried.code
+            )
         self._check(found)
         provenance.refuse_other_x64(folder, found)
         accepted = plan.launch_options.accept_changed_code
@@ -178,7 +184,7 @@ class _Launcher:
         parts = found.parts if has_trained or folder.checkpoints.exists() else self._new_parts
         kept = {name: getattr(found, name) for name in ("launches", "changes", "first_format")}
         given = found.given if _has_same_length(found, plan.config) else None
-        return describe(plan, parts, given=given, code=self._tried.code, **kept)
+        return provenance.describe(plan, parts, given=given, code=self._tried.code, **kept)
 
     @functools.cached_property
     def _new_parts(self) -> list[dict[str, Any]]:
@@ -230,13 +236,6 @@ class _Launcher:
     def _wrap_up(self, manifest: Manifest) -> None:
         self._watch.finish(self._folder)
         self._folder.write_manifest(dataclasses.replace(manifest, finished=True))
-
-
-def describe(plan: Plan, parts: list[dict[str, Any]], **more: Any) -> Manifest:
-    tasks = [{"spec": vars(v.env.spec), "details": v.env.details} for v in plan.variants]
-    settings = [variant.settings for variant in plan.variants]
-    table = plan.config.as_table()
-    return Manifest(table, plan.axes, settings, tasks, parts, x64=provenance.is_x64(), **more)
 
 
 def launch_record(plan: Plan, hardware: Hardware, step: int) -> dict[str, Any]:

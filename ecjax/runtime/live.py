@@ -15,7 +15,7 @@ from ecjax.store import metrics
 from ecjax.store.files import Location, reporting_failure
 from ecjax.store.folder import Folder, Manifest
 from ecjax.store.outputs import remove_matching
-from ecjax.store.rows import MEASURES
+from ecjax.store.rows import measures
 
 Callback = Callable[[dict[str, Any]], Any]
 FEED_SECONDS = 1.0
@@ -33,12 +33,18 @@ class Feed:
     """Passes on the rows of this host's runs, from the thread that drives the sweep."""
 
     def __init__(
-        self, folder: Folder, manifest: Manifest, tensorboard: bool, callback: Callback | None
+        self,
+        folder: Folder,
+        manifest: Manifest,
+        metrics: Sequence[str],
+        tensorboard: bool,
+        callback: Callback | None,
     ) -> None:
         self._folder, self._manifest = folder, manifest
         self._tensorboard, self._callback = tensorboard, callback
         self._waiting: list[np.ndarray] = []
         self._due = 0.0
+        self._measures = measures(metrics)
         self._files: dict[int, Path] = {}
 
     def restore(self, rows: np.ndarray) -> None:
@@ -79,7 +85,7 @@ class Feed:
 
         for record in records:
             event = Event(wall_time=time.time(), step=record["step"])
-            for name in MEASURES:
+            for name in self._measures:
                 if name in record:
                     event.summary.value.add(tag=name, simple_value=record[name])
             with reporting_failure(self._folder.tensorboard), self._file(record).open("ab") as file:

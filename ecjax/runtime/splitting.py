@@ -28,9 +28,8 @@ def split(
     parts = [Part(**part) for part in manifest.parts]
     for number in numbers:
         old = parts[number]
-        size = layout.fitting_size(
-            groups[old.runs[0]], old.block_size, old.block_size, old.host_replay, hardware
-        )
+        group = groups[old.runs[0]]
+        size = layout.fitting_size(group, old.block_size, old.block_size, old.host_replay, hardware)
         if size < old.block_size:
             say(
                 f"Blocks of {old.block_size} runs do not fit in memory. Going on in blocks of "
@@ -44,7 +43,7 @@ def split(
                 # An earlier split may have been cut short.
                 target.remove()
                 if source is not None:
-                    _copy(source, target, old, block, parts[-1])
+                    _copy(source, target, group, old, block, parts[-1])
         parts[number] = dataclasses.replace(old, runs=[])
 
     manifest = dataclasses.replace(manifest, parts=[dataclasses.asdict(part) for part in parts])
@@ -54,14 +53,17 @@ def split(
     return manifest
 
 
-def _copy(source: Checkpoint, target: PartCheckpoints, old: Part, block: int, new: Part) -> None:
+def _copy(
+    source: Checkpoint, target: PartCheckpoints, group: Group, old: Part, block: int, new: Part
+) -> None:
     saved, history = source.state(), source.history()
     if not (cycle := int(saved["cycles"][block])):
         return
     assert history is not None
     rows = [old.blocks[block].index(run) for run in new.padded(new.runs)]
-    arrays = snapshot.of_block(saved, block).items()
-    state = {name: snapshot.of_runs(array, old.block_size, rows) for name, array in arrays}
+    program = group.program(old.block_size)
+    whole = snapshot.fill(program.abstract_state, snapshot.of_block(saved, block))
+    state = snapshot.named(program.of_runs(whole, rows))
     pieces = (
         piece._replace(block=0, first=piece.first[rows], slots=piece.slots[rows])
         for piece in source.replay()

@@ -41,7 +41,7 @@ class Checkpoint:
         content = (self.path / HISTORY).read()
         if content is None or checksum(content) != self._sums().get(HISTORY):
             return None
-        return rows.by_name(np.load(io.BytesIO(content)))
+        return rows.joined([np.load(io.BytesIO(content))])
 
     def state(self) -> dict[str, np.ndarray]:
         # Loading Orbax takes a second, which a report need not pay.

@@ -9,6 +9,8 @@ from typing import Any
 import tomli_w
 
 from ecjax.config import parse
+from ecjax.config.declaring import Setting
+from ecjax.config.settings import SETTINGS, Seeds, section_of
 from ecjax.errors import InputError
 from ecjax.store.files import Location
 from ecjax.store.migrations import FORMAT, migrated
@@ -24,16 +26,20 @@ class Manifest:
     config: dict[str, Any]
     axes: list[str]
     variants: list[dict[str, Any]]
-    """The settings of each point of the sweep. Run r belongs to variant r // seeds."""
+    """The settings of each point of the sweep."""
     environments: list[dict[str, Any]]
     """For each variant, the task's spaces, library and protocol."""
     parts: list[dict[str, Any]]
+    agent_settings: dict[str, dict[str, Any]]
+    """How the agents declared their own settings, so that a report needs no agent's code."""
+    noisy_targets: list[bool]
+    """For each variant, whether even a baseline with its settings values some noise."""
     launches: list[dict[str, Any]] = field(default_factory=list)
     """Versions and hardware, each time that the sweep was started."""
     given: dict[str, Any] | None = None
     """The settings that the user gave, while they still describe the sweep."""
     code: dict[str, dict[str, str | None]] = field(default_factory=dict)
-    """The fingerprint of each of the user's tasks, networks and noise functions."""
+    """The fingerprint of each of the user's tasks, agents, networks and functions."""
     x64: bool | None = False
     changes: list[dict[str, Any]] = field(default_factory=list)
     """Code and tasks that changed on the way: the `name`, `how`, and the `step` reached by then."""
@@ -42,8 +48,24 @@ class Manifest:
     format: int = FORMAT
 
     @property
+    def seeds(self) -> Seeds:
+        return section_of(Seeds, self.config)
+
+    @property
+    def declared(self) -> dict[str, Setting]:
+        return SETTINGS | {name: Setting("", **how) for name, how in self.agent_settings.items()}
+
+    @property
     def runs(self) -> list[int]:
         return [run for part in self.parts for run in part["runs"]]
+
+    def place_of(self, run: int, folder: str) -> tuple[int, int, int]:
+        """The numbers of a run's part, of its block in that, and of its row in the block."""
+        for number, part in enumerate(self.parts):
+            if run in part["runs"]:
+                block, row = divmod(part["runs"].index(run), part["block_size"])
+                return number, block, row
+        raise InputError(f"{folder} has no run {run}; take one from metrics.csv")
 
 
 class Folder:

@@ -18,7 +18,7 @@ from ecjax.config import differences
 from ecjax.errors import InputError
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import METRICS, Folder, Manifest
-from ecjax.store.rows import COLUMNS, COUNTS, ROW
+from ecjax.store.rows import COLUMNS, COUNTS, joined
 
 
 def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.DataFrame:
@@ -29,15 +29,18 @@ def variant_table(variants: Sequence[dict[str, Any]], axes: list[str]) -> pd.Dat
 
 def with_settings(manifest: Manifest, measured: pd.DataFrame) -> pd.DataFrame:
     """Put each row's swept settings and seed after its `run`."""
-    variant, offset = np.divmod(measured["run"].to_numpy(int), manifest.config["seeds"])
-    shown = differences.shown(manifest.variants, manifest.environments, manifest.axes)
-    settings = variant_table(manifest.variants, shown).iloc[variant].reset_index(drop=True)
-    settings["seed"] = manifest.config["seed_start"] + offset
+    runs, seeds = measured["run"].to_numpy(int), manifest.seeds
+    known = manifest.variants, manifest.environments, manifest.axes, manifest.declared
+    settings = variant_table(manifest.variants, differences.shown(*known))
+    settings = settings.iloc[seeds.variant_of(runs)].reset_index(drop=True)
+    # Such as `loss`, which is also measured.
+    settings = settings.rename(columns=lambda name: f"{name}_setting" if name in measured else name)
+    settings["seed"] = seeds.seed_of(runs)
     return pd.concat([measured[["run"]], settings, measured.drop(columns="run")], axis=1)
 
 
 def table(manifest: Manifest, history: Sequence[np.ndarray]) -> pd.DataFrame:
-    rows = np.concatenate([np.empty(0, ROW), *history])
+    rows = joined(history)
     measured = pd.DataFrame(rows[np.lexsort((rows["step"], rows["run"]))])
     if not any("map" in task["details"] for task in manifest.environments):
         measured = measured.drop(columns=["gap_mixture", "gap_greedy"])
@@ -73,7 +76,7 @@ def unfinished_runs(manifest: Manifest, rows: Any) -> list[int]:
     """The runs whose last row is not among these."""
     lengths = np.array([variant["steps"] for variant in manifest.variants])
     runs = np.asarray(rows["run"], int)
-    ended = runs[np.asarray(rows["step"]) >= lengths[runs // manifest.config["seeds"]]]
+    ended = runs[np.asarray(rows["step"]) >= lengths[manifest.seeds.variant_of(runs)]]
     return np.setdiff1d(manifest.runs, ended).tolist()
 
 

@@ -17,7 +17,29 @@ def _from_1(content: Content) -> Content:
     Its checkpoints hold their own replay. They are read as they are, until newer ones replace them.
     """
     unknown: Content = {"given": None, "code": {}, "x64": None}
-    return content | unknown | {"first_format": 1, "launches": content["sittings"]}
+    return (
+        content
+        | unknown
+        | {"first_format": 1, "launches": content["sittings"]}
+        | _agents_of_1(content["variants"])
+    )
+
+
+def _agents_of_1(variants: list[Content]) -> Content:
+    """What format 1 left to the code: which settings were an agent's own, and how they count."""
+    plain = "actor_learning_rate tau weight_penalty step_decay smoothing_clip trace_decay"
+    own: Content = {name: {} for name in [*plain.split(), "target_every", "epochs", "loss"]}
+    off = {"smoothing": 0.0, "actor_period": 1}
+    off |= dict.fromkeys(("dueling", "twin_critics", "action_at_input"), False)
+    own |= {name: {"default": value, "add_on": True} for name, value in off.items()}
+    own |= {name: {"criterion": "surrogate"} for name in ("surrogate_label", "surrogate_form")}
+    own["noise_samples"] = {"criterion": "expected"}
+
+    def values_noise(variant: Content) -> bool:
+        is_multi_step = variant.get("n_step", 1) > 1 or variant.get("trace_decay", 0) > 0
+        return variant.get("smoothing", 0) > 0 or (is_multi_step and not variant.get("cut_returns"))
+
+    return {"agent_settings": own, "noisy_targets": list(map(values_noise, variants))}
 
 
 STEPS: dict[int, Callable[[Content], Content]] = {1: _from_1}
@@ -25,7 +47,8 @@ STEPS: dict[int, Callable[[Content], Content]] = {1: _from_1}
 
 def array_name(saved: str) -> str:
     """Today's name for an array of a checkpoint. No former name has been given a new meaning."""
-    return re.sub(r"^tally\.", "counts.", saved)
+    summed = re.sub(r"^tally\.totals\.(?=(loss|mean_q)$)", "tally.totals.metrics.", saved)
+    return re.sub(r"^tally\.", "counts.", summed)
 
 
 def migrated(content: Content) -> Content:

@@ -1,17 +1,39 @@
 """Rows of metrics as the host holds them. They are saved by name, so a column can be added."""
 
+import functools
+from collections.abc import Iterable
+
 import numpy as np
 
 MEASURES = ("train_return", "test_return", "gap_mixture", "gap_greedy", "loss", "mean_q")
 COUNTS = ("episodes", "updates", "invalid_steps", "failed_step")
 COLUMNS = ("run", "step", *MEASURES, *COUNTS, "seconds")
-ROW = np.dtype([(name, np.float64) for name in COLUMNS])
-"""NaN stands for "not measured". Counts stay exact, being far below 2⁵³."""
 
 
-def by_name(saved: np.ndarray) -> np.ndarray:
-    """Saved rows with today's columns. One that they lack was not measured."""
-    rows = np.full(len(saved), np.nan, ROW)
-    for name in set(saved.dtype.names or ()).intersection(ROW.names or ()):
-        rows[name] = saved[name]
-    return rows
+@functools.cache
+def row_type(*metrics: str) -> np.dtype:
+    """The usual columns and an agent's own. NaN is "not measured", and counts stay exact."""
+    names = "run", "step", *measures(metrics), *COUNTS, "seconds"
+    return np.dtype([(name, np.float64) for name in names])
+
+
+def measures(columns: Iterable[str]) -> tuple[str, ...]:
+    return (*MEASURES, *sorted(set(columns).difference(COLUMNS)))
+
+
+def joined(pieces: Iterable[np.ndarray] = ()) -> np.ndarray:
+    """One array with all their columns. Where a piece lacks one, it was not measured."""
+    pieces = list(pieces)
+    whole = row_type(
+        *sorted({name for kind in {p.dtype for p in pieces} for name in kind.names or ()})
+    )
+
+    def widened(piece: np.ndarray) -> np.ndarray:
+        rows = np.full(len(piece), np.nan, whole)
+        for name in piece.dtype.names or ():
+            rows[name] = piece[name]
+        return rows
+
+    return np.concatenate(
+        [np.empty(0, whole), *(p if p.dtype == whole else widened(p) for p in pieces)]
+    )

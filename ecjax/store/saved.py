@@ -11,7 +11,7 @@ from ecjax.errors import InputError
 from ecjax.store import snapshot
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
-from ecjax.store.rows import ROW
+from ecjax.store.rows import joined
 from ecjax.training.loop import Learner
 from ecjax.training.program import Program
 
@@ -30,7 +30,7 @@ class SavedPart:
     """The newest checkpoint that was completed. An older one never stands in for a damaged one."""
 
     def __init__(self, folder: Folder, manifest: Manifest, number: int) -> None:
-        part = PartCheckpoints(folder, number)
+        self._name, part = folder.name, PartCheckpoints(folder, number)
         checkpoint = part.newest_complete()
         if checkpoint is None and (part.was_saved() or manifest.finished):
             raise InputError(
@@ -44,7 +44,7 @@ class SavedPart:
             )
         self._arrays: dict[str, Any] = checkpoint.state() if checkpoint else {}
         history = checkpoint.history() if checkpoint else None
-        self._history = np.empty(0, ROW) if history is None else history
+        self._history = joined() if history is None else history
 
     def cycle(self, block: int) -> int:
         """How far a block had come; 0 if it has not been saved."""
@@ -53,8 +53,16 @@ class SavedPart:
     def learners(self, block: int, program: Program) -> Learner:
         state = program.abstract_state
         others: dict[str, Any] = dict.fromkeys(set(state._fields) - {"learner"})
-        only_learner = state._replace(**others)
-        return snapshot.fill(only_learner, snapshot.of_block(self._arrays, block)).learner
+        return snapshot.fill(state._replace(**others), self.arrays(block)).learner
+
+    def arrays(self, block: int) -> snapshot.Arrays:
+        return snapshot.of_block(self._arrays, block)
+
+    def check_has_policy(self, run: int, block: int) -> None:
+        if not self.cycle(block):
+            raise InputError(f"run {run} of {self._name} has no checkpoint yet; let it train first")
+        if run in self.failed_runs():
+            raise InputError(f"run {run} of {self._name} diverged and has no policy; take another")
 
     def failed_runs(self) -> set[int]:
         return set(

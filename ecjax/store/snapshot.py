@@ -34,14 +34,6 @@ def of_block(saved: Arrays, block: int) -> Arrays:
     return {name: np.asarray(array[place]) for name, array in saved.items() if name != "cycles"}
 
 
-def of_runs(array: np.ndarray, block_size: int, rows: list[int]) -> np.ndarray:
-    """Some runs' share of one of a block's arrays."""
-    if not array.ndim:
-        return array
-    # Environments have one axis of runs × envs.
-    return np.concatenate(array.reshape(block_size, -1, *array.shape[1:])[rows])
-
-
 def fill(template: State, saved: Arrays, initial: Callable[[], State] | None = None) -> State:
     """A state shaped like `template`, less the replay's slots, from one block's saved arrays.
 

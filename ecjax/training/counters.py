@@ -12,8 +12,7 @@ from ecjax.agents.base import Metrics
 class Totals(NamedTuple):
     """Sums since the last row of metrics. The host adds them up, so they cannot overflow."""
 
-    loss: Array
-    mean_q: Array
+    metrics: dict[str, Array]
     updates: Array
     episodes: Array
     invalid_steps: Array
@@ -34,10 +33,18 @@ class Counts(NamedTuple):
     totals: Totals
 
 
-def init(num_envs: int, window: int, watch_noise: bool = False) -> Counts:
+def init(num_envs: int, window: int, metrics: tuple[str, ...], watch_noise: bool = False) -> Counts:
     real, whole = jnp.float32(0), jnp.uint32(0)
     never = jnp.bool_(False)
-    totals = Totals(real, real, whole, whole, whole, whole, never, never if watch_noise else None)
+    totals = Totals(
+        dict.fromkeys(metrics, real),
+        whole,
+        whole,
+        whole,
+        whole,
+        never,
+        never if watch_noise else None,
+    )
     returns = jnp.zeros(num_envs, jnp.float32), jnp.zeros(window, jnp.float32)
     return Counts(*returns, jnp.int32(0), jnp.int32(0), totals)
 
@@ -76,13 +83,15 @@ def add_steps(
 
 def add_update(totals: Totals, metrics: Metrics, count: int) -> Totals:
     """`metrics` are means over `count` gradient steps."""
-    return totals._replace(
-        loss=totals.loss + count * metrics["loss"].astype(jnp.float32),
-        mean_q=totals.mean_q + count * metrics["mean_q"].astype(jnp.float32),
-        updates=totals.updates + count,
-    )
+    sums = {
+        name: total + count * jnp.asarray(metrics[name], jnp.float32)
+        for name, total in totals.metrics.items()
+    }
+    return totals._replace(metrics=sums, updates=totals.updates + count)
 
 
 def end_cycle(totals: Totals) -> Totals:
-    broken = totals.broken | ~jnp.isfinite(totals.loss + totals.mean_q)
+    broken = totals.broken | ~jnp.isfinite(
+        sum(totals.metrics.get(name, 0) for name in ("loss", "mean_q"))
+    )
     return totals._replace(broken=broken, healthy_cycles=totals.healthy_cycles + ~broken)

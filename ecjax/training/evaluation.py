@@ -10,13 +10,11 @@ import numpy as np
 from jax import Array
 
 from ecjax import exploration, platforms
-from ecjax.agents import TabularState
-from ecjax.agents.actor_critic import BOUNDS
-from ecjax.agents.base import at
+from ecjax.agents.base import BOUNDS, at
 from ecjax.envs import Pool
-from ecjax.training import loop, seeding
+from ecjax.training import interface, loop, seeding
 from ecjax.training.cadence import STEPS_PER_DECISION
-from ecjax.training.hparams import HParams
+from ecjax.training.hparams import TEST_NOISE, HParams
 from ecjax.training.loop import Learner, PureStages
 
 
@@ -39,8 +37,9 @@ def test_actions(
     def one_run(link: Array, learner: Learner, hparams: HParams, obs: Array) -> Any:
         link, keys = seeding.advance(link, 2 + len(obs))
         # With no key to break ties, just as the saved policy acts.
-        chosen = static.build(hparams, learner.moments).policy(learner.agent, obs)
-        noise = hparams["test_noise"]
+        chosen = static.agent(hparams, learner.moments).policy(learner.agent, obs)
+        interface.check_choice(static, chosen, len(obs))
+        noise = hparams[TEST_NOISE]
         if spec.num_actions is None:
             action = exploration.perturb_gaussian(keys[1], chosen, noise, **BOUNDS)
         else:
@@ -100,11 +99,11 @@ def policy_tables(stages: PureStages, learner: Learner, hparams: HParams) -> tup
     states, num_actions = jnp.arange(spec.num_states), spec.num_actions
 
     def one_run(learner: Learner, hparams: HParams) -> tuple[Array, Array]:
-        if isinstance(learner.agent, TabularState):
-            greedy = exploration.greedy_policy(learner.agent.result)
+        agent, state = static.agent(hparams, learner.moments), learner.agent
+        if agent.probabilities:
+            greedy = agent.probabilities(state, states)
         else:
-            policy = static.build(hparams, learner.moments).policy
-            best = jax.lax.map(lambda s: policy(learner.agent, s[None])[0], states, batch_size=256)
+            best = jax.lax.map(lambda s: agent.policy(state, s[None])[0], states, batch_size=256)
             greedy = jax.nn.one_hot(best, num_actions)
         noise = at(static.noise(hparams), states), at(static.base_policy(hparams), states)
         return greedy, exploration.mixture_policy(greedy, *noise)

@@ -1,72 +1,67 @@
-"""The settings that are traced and vmapped, as arrays."""
+"""Hyperparameters: the settings that are traced and vmapped, as arrays."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, get_args, get_origin
 
-import jax
 import numpy as np
 
 from ecjax import plugins
-from ecjax.agents import CRITERIA, Criterion
-from ecjax.config.settings import Traced, section_of
+from ecjax.agents import CRITERIA, Criterion, Definition
+from ecjax.config.declaring import Setting
+from ecjax.config.settings import SETTINGS
 from ecjax.envs import Env, Spec
-from ecjax.planning.plan import Variant
 
 HParams = dict[str, Any]
-"""One run's numbers. A feature that is off has no entry, and is left out of the program."""
+"""One run's, by the settings' names. A feature that is off has no entry, and costs nothing."""
 
-PLAIN = (
-    "gamma",
-    "learning_rate",
-    "actor_learning_rate",
-    "adam_eps",
-    "tau",
-    "weight_penalty",
-    "smoothing_clip",
-    "trace_decay",
-    "priority_exponent",
-    "importance_exponent",
-    "explore_steps",
-    "explore_final",
-)
-OFF_AT_ZERO = ("max_grad_norm", "step_decay", "smoothing")
-# Runs that need no draws, or no second table, should not pay for their neighbours'.
-COSTLY_FLAGS = {"ddpg": "values_noise", "td3": "values_noise", "tabular": "labels_chosen"}
+Signature = tuple[tuple[str, tuple[int, ...], str], ...]
+"""Their names, shapes and types, which runs must share to be vmapped together."""
+
+NOISE, TEST_NOISE = "the noise", "the test noise"
+_OF_THE_NOISE = ("criterion", "alpha", "sigma", "base_policy", "test_alpha", "test_sigma")
+_DTYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 
 
-def hparams_of(settings: dict[str, Any], spec: Spec, env: Env | None) -> HParams:
+def hparams_of(
+    definition: Definition, settings: Mapping[str, Any], spec: Spec, env: Env | None
+) -> HParams:
     """`env` may be left out where only the policy is wanted."""
-    given: Traced = section_of(Traced, settings)
-    floats = {name: getattr(given, name) for name in PLAIN}
-    floats |= {name: value for name in OFF_AT_ZERO if (value := getattr(given, name))}
-    floats |= env.hparams if env else {}
-    is_discrete = spec.num_actions is not None
-    floats["test_noise"] = given.test_alpha if is_discrete else given.test_sigma
-    level = given.alpha if is_discrete else given.sigma
-    if level == "map":
-        floats["noise"] = env and env.alpha_map
-    elif not plugins.is_reference(level):
-        floats["noise"] = level if is_discrete else np.broadcast_to(level, len(spec.action_low))
-    if isinstance(given.base_policy, tuple):
-        floats["base_policy"] = np.divide(given.base_policy, sum(given.base_policy))
-
-    costly = COSTLY_FLAGS.get(settings["agent"])
-    flags = {
-        n: flag for n, flag in CRITERIA[given.criterion]._asdict().items() if flag or n != costly
+    found = {
+        name: _as_array(setting, value)
+        for name, setting in definition.all_settings.items()
+        if setting.is_traced and name not in _OF_THE_NOISE
+        # One that does not apply takes its default, so that it parts no runs.
+        if (value := settings.get(name, setting.default)) or not setting.off_at_zero
     }
-    flags |= {"label_greedy": given.surrogate_label == "greedy", "cut_returns": given.cut_returns}
-    return (
-        {name: np.asarray(value, np.float32) for name, value in floats.items()}
-        | {name: np.asarray(flag, bool) for name, flag in flags.items()}
-        | {"warmup_steps": np.asarray(given.warmup_steps, np.int32)}
-    )
-
-
-def stacked_hparams(variants: Sequence[Variant]) -> HParams:
-    """The numbers of a block, which has one variant per run."""
-    each = [hparams_of(v.settings, v.env.spec, v.env) for v in variants]
-    return jax.tree.map(lambda *values: np.stack(values), *each)
+    floats = _noise(settings, spec, env) | dict(env.hparams if env else {})
+    found |= {name: np.asarray(value, np.float32) for name, value in floats.items()}
+    costly = CRITERIA[definition.costly_criterion or "baseline"]
+    flags = zip(Criterion._fields, CRITERIA[settings["criterion"]], costly, strict=True)
+    return found | {f"its {name}": np.asarray(on) for name, on, apart in flags if on or not apart}
 
 
 def criterion_of(hparams: HParams) -> Criterion:
-    return Criterion(*(hparams.get(name, False) for name in Criterion._fields))
+    return Criterion(*(hparams.get(f"its {name}", False) for name in Criterion._fields))
+
+
+def signature(hparams: HParams) -> Signature:
+    return tuple((name, value.shape, value.dtype.name) for name, value in sorted(hparams.items()))
+
+
+def _as_array(setting: Setting, value: Any) -> np.ndarray:
+    if get_origin(setting.allowed) is Literal:
+        return np.asarray(get_args(setting.allowed).index(value), np.int32)
+    return np.asarray(value, _DTYPES[type(setting.default)])
+
+
+def _noise(settings: Mapping[str, Any], spec: Spec, env: Env | None) -> dict[str, Any]:
+    kind = "sigma" if spec.num_actions is None else "alpha"
+    level = settings.get(kind, SETTINGS[kind].default)
+    found = {TEST_NOISE: settings[f"test_{kind}"]}
+    if level == "map":
+        found[NOISE] = env and env.alpha_map
+    elif not plugins.is_reference(level):
+        found[NOISE] = level if kind == "alpha" else np.broadcast_to(level, spec.action_size)
+    if isinstance(shares := settings.get("base_policy"), tuple):
+        found["base_policy"] = np.divide(shares, sum(shares))
+    return found

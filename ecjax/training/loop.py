@@ -17,10 +17,9 @@ from jax import Array
 from ecjax import normalizer, platforms, replay
 from ecjax.agents import Transition
 from ecjax.compiling import strongly_typed
-from ecjax.config.settings import REPLAYING
 from ecjax.envs import JaxEnv, TimeStep
 from ecjax.exploration import Action
-from ecjax.training import counters, seeding
+from ecjax.training import counters, interface, seeding
 from ecjax.training.cadence import Bout
 from ecjax.training.hparams import HParams, criterion_of
 from ecjax.training.seeding import Stream
@@ -169,23 +168,29 @@ class PureStages:
     def __init__(self, static: StaticConfig, env: JaxEnv | None, example_hparams: HParams) -> None:
         self.static, self.env = static, env
         self.max_updates = math.ceil(static.steps_per_cycle / static.steps_per_update)
-        agent_axes = static.build(example_hparams, None).state_axes
-        self.learner_axes = Learner(0, agent_axes, 0, None)
-        self.replay = static.replay(example_hparams) if static.agent in REPLAYING else None
+        self.agent = static.agent(example_hparams, None)
+        """Only for what is the same in every run, such as its `actor_period`."""
+        self.learner_axes = Learner(0, self.agent.state_axes, 0, None)
+        self.replay = static.replay(example_hparams) if static.has_replay else None
 
     def init(self, seeds: Array, hparams: HParams) -> State:
         """The first state, less the memory, which may live elsewhere."""
-        static, shapes = self.static, self.static.settings
+        static, settings = self.static, self.static.settings
 
         def one_run(seed: Array, hparams: HParams) -> tuple[Actor, Learner, counters.Counts]:
-            moments = normalizer.init(static.spec.obs_shape) if shapes.normalize_obs else None
+            moments = normalizer.init(static.spec.obs_shape) if settings.normalize_obs else None
             weights_key = seeding.stream_key(seed, Stream.WEIGHTS)
-            agent = static.build(hparams, moments).init(weights_key, static.example_obs())
-            credit = jnp.int32(-shapes.learning_starts * static.steps_per_update.denominator)
+            agent = static.agent(hparams, moments).init(weights_key, static.example_obs())
+            credit = jnp.int32(-settings.learning_starts * static.steps_per_update.denominator)
             return (
                 Actor(seeding.chain(seed, Stream.ACTING), jnp.int32(0)),
                 Learner(seeding.chain(seed, Stream.LEARNING), agent, moments, credit),
-                counters.init(shapes.num_envs, shapes.train_episodes, static.user.has_noise),
+                counters.init(
+                    settings.num_envs,
+                    settings.train_episodes,
+                    static.definition.metrics,
+                    static.user.has_noise,
+                ),
             )
 
         batched = jax.vmap(one_run, out_axes=(0, self.learner_axes, 0))
@@ -193,8 +198,18 @@ class PureStages:
         world = None
         if self.env is not None:
             keys = jax.vmap(lambda seed: seeding.stream_key(seed, Stream.STARTS))(seeds)
-            world = start_envs(self.env, keys, shapes.num_envs)
+            world = start_envs(self.env, keys, settings.num_envs)
         return State(actor, world, learner, counts, None)
+
+    def map_runs(self, function: Callable[[Any], Any], state: Any) -> Any:
+        """Apply a function to those arrays of a state or a learner that lead with the runs."""
+        by_field: Any = 0, 0, self.learner_axes, 0, 0
+        axes = State(*by_field) if isinstance(state, State) else self.learner_axes
+
+        def mapped(axis: int | None, tree: Any) -> Any:
+            return tree if axis is None else jax.tree.map(function, tree)
+
+        return jax.tree.map(mapped, axes, state, is_leaf=lambda axis: axis is None)
 
     def init_memory(self, seeds: Array) -> Memory | None:
         if (buffer := self.replay) is None:
@@ -222,8 +237,9 @@ class PureStages:
 
         def one_run(actor: Actor, learner: Learner, hparams: HParams, obs: Array) -> Any:
             link, keys = seeding.advance(actor.key, 1 + num_envs)
-            agent = static.build(hparams, learner.moments)
+            agent = static.agent(hparams, learner.moments)
             action = agent.act(learner.agent, obs, keys[0], _explore(actor.step, hparams))
+            interface.check_action(static, action, num_envs)
             off_policy = None
             if static.settings.n_step > 1 and static.spec.num_actions is not None:
                 greedy = agent.policy(learner.agent, obs)
@@ -303,14 +319,14 @@ class PureStages:
         bout = bout if self.replay else Bout(1)
         due = jnp.maximum(learner.credit, 0) // price if bout is None else bout.updates
         hints: list[dict[str, bool]] = [{}]
-        if bout is not None and (period := static.settings.actor_period) > 1:
+        if bout is not None and (period := self.agent.actor_period) > 1:
             counted = range(bout.actor_phase + 1, bout.actor_phase + 1 + period)
             hints = [{"actor_is_due": count % period == 0} for count in counted]
 
         def one_run(
             learner: Learner, totals: counters.Totals, batches: Any, hparams: HParams
         ) -> Any:
-            agent = static.build(hparams, learner.moments)
+            agent = static.agent(hparams, learner.moments)
             link, keys = seeding.advance(learner.key, self.max_updates)
 
             def update(
@@ -318,7 +334,8 @@ class PureStages:
             ) -> tuple[Any, ...]:
                 state, totals, sizes = carry
                 batch, key = jax.tree.map(lambda x: x[index], (batches, keys))
-                state, metrics = agent.update(state, batch, key, **hint)
+                before, (state, metrics) = state, agent.update(state, batch, key, **hint)
+                interface.check_update(static, before, state, metrics)
                 if sizes is not None:
                     # Tied to the weights, or a GPU may read those from the old priorities last,
                     # and copy all priorities to allow it.
@@ -326,7 +343,7 @@ class PureStages:
                     sizes = sizes.at[index].set(error.astype(sizes.dtype))
                 return (
                     state,
-                    counters.add_update(totals, metrics, static.descents_per_update),
+                    counters.add_update(totals, metrics, agent.gradient_steps),
                     sizes,
                 )
 

@@ -1,7 +1,9 @@
 """The compiled functions of one group, for one size of block."""
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,20 +12,13 @@ import numpy as np
 from jax import Array
 
 from ecjax.compiling import EIGEN, QUICK, UNOPTIMIZED, WIDE_VECTORS, Compiled
-from ecjax.envs import JaxEnv, TimeStep
+from ecjax.envs import Env, HostEnv, JaxEnv, TimeStep
 from ecjax.platforms import host_device
-from ecjax.training import counters, evaluation, loop
+from ecjax.training import counters, evaluation, loop, seeding
 from ecjax.training.cadence import Bout, Chunk
-from ecjax.training.hparams import HParams
+from ecjax.training.hparams import HParams, Signature
 from ecjax.training.loop import Actor, Learner, PureStages, State
 from ecjax.training.static_config import StaticConfig
-
-Signature = tuple[tuple[str, tuple[int, ...], str], ...]
-"""The names, shapes and types of one run's traced numbers."""
-
-
-def signature(hparams: HParams) -> Signature:
-    return tuple((name, value.shape, value.dtype.name) for name, value in sorted(hparams.items()))
 
 
 class Call(NamedTuple):
@@ -153,6 +148,42 @@ class Program:
         obs = self._observations(self.stages.static.settings.test_episodes)
         return Call("test", self.test_act, device, (*inputs, obs))
 
+    def test_returns(
+        self,
+        env: Env,
+        subjects: tuple[list[int], Learner, HParams],
+        step: int,
+        device: Any,
+        threads: int,
+        halted: Callable[[], bool] = lambda: False,
+    ) -> np.ndarray:
+        """Each run's mean over its test episodes. `subjects` begins with the runs' seeds."""
+        seeds, learner, hparams = subjects
+        shape = len(seeds), self.stages.static.settings.test_episodes
+        links = self.test_keys(device, np.array(seeds, np.int32), np.uint32(step % 2**32))
+        if not isinstance(env, HostEnv):
+            return np.asarray(self.test(device, links, learner, hparams)).mean(axis=1, dtype=float)
+
+        def act(obs: np.ndarray) -> np.ndarray:
+            nonlocal links
+            by_run = obs.reshape(*shape, *obs.shape[1:])
+            links, actions = self.test_act(device, links, learner, hparams, by_run)
+            return np.asarray(actions).reshape(len(obs), *actions.shape[2:])
+
+        simulators = [value for seed in seeds for value in seeding.testing_seeds(seed, shape[1])]
+        with contextlib.closing(env.open(simulators, threads)) as pool:
+            return evaluation.play_on_host(pool, act, halted).reshape(shape).mean(axis=1)
+
+    def of_runs(self, state: Any, rows: Any) -> Any:
+        """A state or a learner, for a block of the runs in these rows."""
+
+        def pick(x: Any) -> Any:
+            # Environments have one axis of runs × envs.
+            each = len(x) // self._runs
+            return x[(each * np.asarray(rows)[:, None] + np.arange(each)).ravel()]
+
+        return self.stages.map_runs(pick, state)
+
     def _observations(self, count: int) -> jax.ShapeDtypeStruct:
         spec = self.stages.static.spec
         return self._per_run((count, *spec.obs_shape), spec.obs_dtype)
@@ -168,6 +199,6 @@ _in_use: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary
 # Linux's usual limit of 65,530.
 @functools.lru_cache(maxsize=12)
 def program_for(static: StaticConfig, env: JaxEnv | None, hparams: Signature, runs: int) -> Program:
-    """Sweeps in one process share programs whenever only their numbers differ."""
+    """Sweeps in one process share programs whenever only their hyperparameters differ."""
     key = static, env, hparams, runs
     return _in_use.get(key) or _in_use.setdefault(key, Program(*key))

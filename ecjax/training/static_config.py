@@ -1,33 +1,42 @@
-"""How settings become an agent and its replay: a static recipe that numbers are traced through."""
+"""What the runs of one compiled program share, and how each gets its agent and replay from it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from ecjax import agents, layers, networks, normalizer, platforms, replay
-from ecjax.agents import Agent, Network, Transition
+from ecjax import layers, normalizer, platforms, replay
+from ecjax.agents import Agent, Definition, Network, Setup, Transition
 from ecjax.agents.base import PerState
-from ecjax.config.settings import REPLAYING, Static, section_of
+from ecjax.config.settings import Static
 from ecjax.envs import Spec
+from ecjax.errors import suggest
 from ecjax.exploration import Action
-from ecjax.training import user_code
-from ecjax.training.hparams import HParams, criterion_of
+from ecjax.network_adapters import PureNetwork, adapt
+from ecjax.training import optimizers, user_code
+from ecjax.training.hparams import NOISE, HParams, criterion_of
 
 
 @dataclass(frozen=True)
 class StaticConfig:
-    agent: str
+    definition: Definition
     settings: Static
+    own_settings: tuple[tuple[str, Any], ...]
+    """The agent's, less the traced ones."""
     spec: Spec
     user: user_code.UserCode
+    asked_for: set[str] = field(default_factory=set, compare=False)
+    """The settings that the agent has read so far."""
+
+    @property
+    def has_replay(self) -> bool:
+        return self.definition.learns_from == "replay"
 
     @property
     def steps_per_cycle(self) -> int:
@@ -35,22 +44,14 @@ class StaticConfig:
 
     @property
     def steps_per_update(self) -> Fraction:
-        if self.agent not in REPLAYING:
+        if not self.has_replay:
             return Fraction(self.steps_per_cycle)
         return Fraction(self.settings.update_every).limit_denominator(64)
 
     @property
-    def descents_per_update(self) -> int:
-        batches = self.steps_per_cycle // self.settings.batch_size
-        return self.settings.epochs * batches if self.agent == "pqn" else 1
-
-    @property
     def unrolled_cycles(self) -> int:
-        """For an accelerator: short cycles share the kernels of a loop's counting and copying.
-
-        That is safe where the next action depends on the whole update, which keeps them in order.
-        """
-        return {"tabular": 8, "ddqn": 2}.get(self.agent, 1) if self.settings.rollout == 1 else 1
+        """For an accelerator: short cycles share the kernels of a loop's counting and copying."""
+        return self.definition.unroll if self.settings.rollout == 1 else 1
 
     def precision(self) -> AbstractContextManager[Any]:
         """Trace the networks inside this."""
@@ -68,7 +69,7 @@ class StaticConfig:
         struct: Any = jax.ShapeDtypeStruct
         obs = struct(self.spec.obs_shape, self.spec.obs_dtype)
         if self.spec.num_actions is None:
-            vector = struct((len(self.spec.action_low),), jnp.float32)
+            vector = struct((self.spec.action_size,), jnp.float32)
             action = Action(vector, vector)
         else:
             action = Action(struct((), jnp.int32), struct((), jnp.int32), struct((), bool))
@@ -77,100 +78,66 @@ class StaticConfig:
     def noise(self, hparams: HParams) -> PerState:
         if function := self.user.alpha or self.user.sigma:
             return function
-        level = hparams["noise"]
+        level = hparams[NOISE]
         is_map = self.spec.num_actions is not None and level.ndim
         return (lambda obs: jnp.asarray(level)[obs]) if is_map else level
 
     def base_policy(self, hparams: HParams) -> PerState | None:
         return self.user.base_policy or hparams.get("base_policy")
 
-    def build(self, hparams: HParams, moments: normalizer.Moments | None) -> Agent:
-        """One run's agent. Call it inside vmap, with that run's numbers."""
-        common: dict[str, Any] = {"criterion": criterion_of(hparams), "gamma": hparams["gamma"]}
-        encoded = functools.partial(_encoded, functools.partial(self._encode, moments))
-        shapes, optimizer = self.settings, _adam(hparams, hparams["learning_rate"])
-        if self.spec.num_actions is None:
-            actor, critic = self._actor_and_critic()
-            return agents.ddpg(
-                encoded(actor),
-                encoded(critic),
-                _adam(hparams, hparams["actor_learning_rate"]),
-                optimizer,
-                sigma=self.noise(hparams),
-                tau=hparams["tau"],
-                weight_penalty=hparams["weight_penalty"],
-                num_samples=shapes.noise_samples,
-                twin_critics=shapes.twin_critics,
-                actor_period=shapes.actor_period,
-                smoothing=hparams.get("smoothing"),
-                smoothing_clip=hparams["smoothing_clip"],
-                **common,
-            )
-
-        common |= {"alpha": self.noise(hparams), "base_policy": self.base_policy(hparams)}
-        if self.agent == "tabular":
-            assert self.spec.num_states is not None
-            return agents.tabular(
-                self.spec.num_states,
-                self.spec.num_actions,
-                step_size=hparams["learning_rate"],
-                step_decay=hparams.get("step_decay"),
-                naive=shapes.surrogate_form == "naive",
-                **common,
-            )
-
-        network = encoded(self._q_network())
-        common["loss"] = optax.huber_loss if shapes.loss == "huber" else jnp.square
-        common["label_greedy"] = hparams["label_greedy"]
-        if self.agent == "ddqn":
-            period = shapes.target_every / self.steps_per_update
-            return agents.ddqn(network, optimizer, target_period=period, **common)
-        return agents.pqn(
-            network,
-            optimizer,
-            trace_decay=hparams["trace_decay"],
-            cut_returns=hparams["cut_returns"],
-            epochs=shapes.epochs,
-            batch_size=shapes.batch_size,
-            **common,
+    def agent(self, hparams: HParams, moments: normalizer.Moments | None) -> Agent:
+        """One run's. Call it inside vmap, with that run's hyperparameters."""
+        own = self.definition.all_settings.items()
+        values: dict[str, Any] = {name: None for name, setting in own if setting.off_at_zero}
+        values |= vars(self.settings) | dict(self.own_settings) | hparams
+        setup = Setup(
+            self.spec,
+            _Attributes(values, self.asked_for),
+            criterion_of(hparams),
+            self.noise(hparams),
+            self.base_policy(hparams),
+            self.steps_per_update,
+            functools.partial(self._network, moments),
+            functools.partial(optimizers.make, hparams),
         )
+        return self.definition.build(setup)
 
     def replay(self, hparams: HParams) -> replay.Replay:
-        """One run's buffer. Call it inside vmap, with that run's numbers."""
-        example, shapes = self.example_transition(), self.settings
+        """One run's buffer. Call it inside vmap, with that run's hyperparameters."""
+        example, settings = self.example_transition(), self.settings
         if self.spec.family == "atari":
-            buffer = replay.frame_replay(example, shapes.replay_size, shapes.num_envs)
+            buffer = replay.frame_replay(example, settings.replay_size, settings.num_envs)
         else:
-            buffer = replay.uniform_replay(example, shapes.replay_size)
-        if shapes.n_step > 1:
-            buffer = replay.n_step_replay(buffer, shapes.n_step, hparams["gamma"], shapes.num_envs)
-        if shapes.prioritized:
+            buffer = replay.uniform_replay(example, settings.replay_size)
+        if settings.n_step > 1:
+            buffer = replay.n_step_replay(
+                buffer, settings.n_step, hparams["gamma"], settings.num_envs
+            )
+        if settings.prioritized:
             exponents = hparams["priority_exponent"], hparams["importance_exponent"]
             buffer = replay.prioritized_replay(buffer, *exponents)
         return buffer
 
-    def check_user_code(self) -> None:
-        self.user.check(self.spec, functools.partial(self._encode, None))
-
-    def _q_network(self) -> Network:
-        if self.user.network:
-            return self.user.network.found
-        assert self.spec.num_actions is not None
-        conv_norm = self.settings.layer_norm and self.agent == "pqn"
-        return networks.QNetwork(
-            self.spec.num_actions, *self._layers(), conv_norm, self.settings.dueling
+    def _network(
+        self, moments: normalizer.Moments | None, default: Network, setting: str = "network"
+    ) -> PureNetwork:
+        self.asked_for.add(setting)
+        given = self.user._asdict().get(setting)
+        network, encode = (
+            adapt(given.found if given else default),
+            functools.partial(self._encode, moments),
         )
 
-    def _actor_and_critic(self) -> tuple[Network, Network]:
-        actor, critic = self.user.actor_network, self.user.critic_network
-        at_input = self.settings.action_at_input
-        return (
-            actor.found if actor else networks.Actor(len(self.spec.action_low), *self._layers()),
-            critic.found if critic else networks.Critic(*self._layers(), at_input),
-        )
+        def init(key: Array, obs: Array, *rest: Array) -> Any:
+            if given:
+                user_code.check_outputs(given.name, network, adapt(default), encode(obs), *rest)
+            return network.init(key, encode(obs), *rest)
 
-    def _layers(self) -> tuple[Any, Any, bool]:
-        return self.settings.hidden, self.settings.conv, self.settings.layer_norm
+        return PureNetwork(
+            init,
+            lambda variables, obs, *rest: network.apply(variables, encode(obs), *rest),
+            lambda variables, key, obs, *rest: network.train(variables, key, encode(obs), *rest),
+        )
 
     def _encode(self, moments: normalizer.Moments | None, obs: Array) -> Array:
         """What networks see: floats, with images as `[B, H, W, C]`."""
@@ -183,38 +150,15 @@ class StaticConfig:
         return obs.astype(jnp.float32) / 255 if is_pixels else obs.astype(jnp.float32)
 
 
-class RecipeBook:
-    """Makes the recipes of one sweep, loading each piece of the user's code once."""
+class _Attributes:
+    """Notes which of them are read."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._load = functools.cache(functools.partial(user_code.load, objects))
+    def __init__(self, values: Mapping[str, Any], read: set[str]) -> None:
+        self._values, self._read = values, read
 
-    def static(self, settings: dict[str, Any], spec: Spec) -> StaticConfig:
-        pieces = (self._load(role, settings.get(role), spec) for role in user_code.UserCode._fields)
-        return StaticConfig(
-            settings["agent"], section_of(Static, settings), spec, user_code.UserCode(*pieces)
-        )
-
-
-class _Encoded(NamedTuple):
-    init: Callable[..., Any]
-    apply: Callable[..., Any]
-
-
-def _encoded(encode: Callable[[Array], Array], network: Network) -> Network:
-    return _Encoded(
-        lambda key, obs, *rest: network.init(key, encode(obs), *rest),
-        lambda params, obs, *rest: network.apply(params, encode(obs), *rest),
-    )
-
-
-def _adam(hparams: HParams, learning_rate: Array) -> optax.GradientTransformation:
-    adam = optax.adam(learning_rate, eps=hparams["adam_eps"])
-    if "max_grad_norm" not in hparams:
-        return adam
-    limit = hparams["max_grad_norm"]
-
-    def clip(grad: Array, _: Any) -> Array:
-        return grad * (limit / jnp.maximum(jnp.sqrt(jnp.sum(grad**2)), limit))
-
-    return optax.chain(optax.stateless_with_tree_map(clip), adam)
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._values:
+            fix = suggest(name, self._values, "declare it in the definition's `settings`")
+            raise AttributeError(f"the agent has no setting {name}; {fix}")
+        self._read.add(name)
+        return self._values[name]

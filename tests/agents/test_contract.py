@@ -9,10 +9,10 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from ecjax import mdp, networks
-from ecjax.config.settings import CONTINUOUS
 from tests import probes
 from tests.helpers import assert_same_sweep, interrupt, saved, train, weights
 
+CONTINUOUS = ("ddpg", "td3")
 QUICK = {"test_episodes": 0, "log_every": 10**9}
 Q_NETWORK = {"hidden": [8], "learning_rate": 0.01}
 DDQN = Q_NETWORK | {"agent": "ddqn", "target_every": 40, "learning_starts": 0, "update_every": 1}

@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 
 from ecjax.config import parse
-from ecjax.planning import hardware, layout
+from ecjax.planning import hardware, layout, provenance
 from ecjax.planning.plan import make_plan
 from ecjax.planning.repeating import given_settings
 from ecjax.runtime import launch
 from ecjax.store import metrics
 from ecjax.store.folder import Folder
-from ecjax.store.rows import ROW
+from ecjax.store.rows import row_type
 
 BONUS = {"baseline": 0, "expected": 10, "surrogate": -1}
 
@@ -39,7 +39,7 @@ def sweep(
         given = plan.variant(run).settings
         last = given["steps"] if reached(run) is None else reached(run)
         steps = np.arange(given["log_every"], last + 1, given["log_every"])
-        own = np.full(len(steps), np.nan, ROW)
+        own = np.full(len(steps), np.nan, row_type())
         own["run"], own["step"], own["updates"], own["invalid_steps"] = run, steps, steps, 0
         own["train_return"] = score(given, plan.seed(run), steps)
         own["test_return"] = np.where(steps % given["test_every"], np.nan, 2 * own["train_return"])
@@ -51,7 +51,9 @@ def sweep(
             )
         rows.append(own)
     manifest = dataclasses.replace(
-        launch.describe(plan, [dataclasses.asdict(part)], given=given_settings(config), **record),
+        provenance.describe(
+            plan, [dataclasses.asdict(part)], given=given_settings(config), **record
+        ),
         launches=[launch.launch_record(plan, hardware.detect(), 0) | (launch_record or {})],
         finished=all(reached(run) is None for run in plan.runs),
     )

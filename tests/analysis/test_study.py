@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 
 from ecjax import InputError
 from ecjax.analysis import captions, study, summary, tables
+from ecjax.store import migrations
 from tests.analysis.made_up import sweep
 
 
@@ -94,19 +96,23 @@ def test_a_sweep_without_rows_is_refused():
 @pytest.mark.parametrize(
     ("settings", "marked"),
     [
-        ({"agent": "ddqn"}, False),
-        ({"agent": "ddqn", "n_step": 3, "cut_returns": True}, False),
-        ({"agent": "ddqn", "n_step": 3, "cut_returns": False}, True),
-        ({"agent": "pqn", "trace_decay": 0.5, "cut_returns": True}, False),
-        ({"agent": "pqn", "trace_decay": 0.5, "cut_returns": False}, True),
-        ({"agent": "td3", "smoothing": 0.2}, True),
-        ({"agent": "td3", "smoothing": 0.0}, False),
-        ({"agent": "ddpg", "n_step": 2}, True),
+        ({}, False),
+        ({"n_step": 3}, False),
+        ({"n_step": 3, "cut_returns": False}, True),
+        ({"agent": "pqn"}, False),
+        ({"agent": "pqn", "cut_returns": False}, True),
+        ({"env": "gymnax/Pendulum-v1", "agent": "td3"}, True),
+        ({"env": "gymnax/Pendulum-v1", "agent": "td3", "smoothing": 0.0}, False),
+        ({"env": "gymnax/Pendulum-v1", "n_step": 2}, True),
     ],
 )
-def test_partly_conscious_baselines_are_marked(settings, marked):
-    assert captions.criterion(settings | {"criterion": "baseline"}) == "baseline" + "†" * marked
-    assert captions.criterion(settings | {"criterion": "expected"}) == "expected"
+def test_partly_conscious_baselines_are_marked_also_in_format_1(settings, marked):
+    folder = sweep("out", **settings)
+    names = [captions.criterion(variant) for variant in study.load([folder]).design.variants]
+    assert names == ["baseline" + "†" * marked, "expected", "surrogate"]
+    content = json.loads(Path("out/sweep.json").read_text())
+    migrated = migrations.migrated(content | {"format": 1, "sittings": []})
+    assert migrated["noisy_targets"] == content["noisy_targets"]
 
 
 OWN_RATE = [{"when": {"criterion": "baseline"}, "learning_rate": 0.5}]

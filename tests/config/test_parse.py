@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ecjax import InputError
-from ecjax.config import parse, reference
+from ecjax.config import parse
+from ecjax.planning import reference
 from tests.helpers import ROOT
 
 CLEAN = 'env = "gymnax/CartPole-v1"  # α\nalpha = [0.1, 0.3]\nsteps = 1000000\n'

@@ -9,8 +9,7 @@ import jax
 import pytest
 
 import ecjax
-from ecjax import InputError, cli
-from ecjax.config import defaults
+from ecjax import InputError, agents, cli
 from ecjax.planning import provenance
 from tests import probes
 from tests.helpers import contents, flags, interrupt, refusal, train
@@ -156,7 +155,7 @@ def test_another_x64_mode_is_named_and_changes_nothing(capsys):
 def test_a_repeated_command_goes_on_after_a_default_has_changed(monkeypatch, capsys, out):
     unbroken = train("unbroken", **GRID).metrics.drop(columns="seconds")
     interrupt(monkeypatch, lambda block: block.progress > 0.5, lambda: train(out, **GRID))
-    monkeypatch.setitem(defaults.BY_AGENT["tabular"], "learning_rate", 0.5)
+    monkeypatch.setitem(agents.TABULAR.defaults, "learning_rate", 0.5)
     assert train(out, **GRID).metrics.drop(columns="seconds").equals(unbroken)
     assert "began with: learning_rate = 0.1" in capsys.readouterr().err
 

@@ -13,9 +13,9 @@ from gymnax.environments import spaces
 import ecjax
 from ecjax import InputError, cli, envs
 from ecjax.config import parse
+from ecjax.planning import provenance
 from ecjax.planning.plan import make_plan
 from ecjax.planning.repeating import as_begun
-from ecjax.runtime import launch
 from ecjax.store import rows, snapshot
 from tests import probes
 from tests.helpers import ROOT, SMALL, contents, first_block, train, train_small
@@ -75,13 +75,13 @@ def test_a_picture_that_format_1_read_as_channels_last_stays_so():
     config = parse.from_table({"env": Stacked(probes.two())})
     assert make_plan(config).variants[0].env.spec.channels_first
     then = make_plan(config, as_format_1=True)
-    manifest = launch.describe(then, [], first_format=1)
+    manifest = provenance.describe(then, [], first_format=1)
     assert not as_begun(config, manifest).variants[0].env.spec.channels_first
 
 
 def test_columns_are_found_by_name_and_a_new_one_is_empty():
     older = np.array([(3.0, 1.0, 9.0)], [("step", float), ("run", float), ("dropped", float)])
-    (row,) = rows.by_name(older)
+    (row,) = rows.joined([older])
     assert (row["run"], row["step"]) == (1, 3)
     assert np.isnan(row["train_return"])
 

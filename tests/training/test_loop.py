@@ -170,7 +170,7 @@ def test_saturated_actions_reach_the_tasks_bounds():
 
 def test_train_return_is_the_mean_of_the_last_whole_episodes():
     rng = np.random.default_rng(0)
-    counts, running, whole = counters.init(5, 4), np.zeros(5), []
+    counts, running, whole = counters.init(5, 4, ()), np.zeros(5), []
     for _ in range(6):
         score, ended = rng.integers(9, size=(3, 5)).astype(np.float32), rng.random((3, 5)) < 0.4
         counts = counters.add_steps(counts, score, ended, None)
@@ -297,5 +297,5 @@ def test_a_grids_discounts_share_a_program_and_keep_their_own_rewards_and_gaps()
         wanted = env.step(state, np.arange(4), None)[1].reward
         assert pytest.approx(0.01 * (1 - gamma)) in wanted.tolist()
         generic = env.generic.step(state, np.arange(4), None)[1]
-        hparams = {"rest_reward": np.float32([env.hparams["rest_reward"]])}
+        hparams = {"the rest reward": np.float32([env.hparams["the rest reward"]])}
         np.testing.assert_array_equal(env.with_hparams(generic, hparams).reward[0], wanted)

@@ -72,7 +72,7 @@ def costs(group: Group, part: Part, device: Any) -> Costs:
     else:
         steps *= group.cadence.usual_chunk.cycles
         updates = float(steps / static.steps_per_update)
-    updates *= static.descents_per_update
+    updates *= group.program(part.block_size).stages.agent.gradient_steps
 
     test_step = None
     if test is not None:

@@ -1,6 +1,6 @@
 """Tabular Q-learning, and the paper's Algorithms 1 and 2."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,9 @@ from jax.typing import ArrayLike
 from ecjax import exploration, losses, platforms
 from ecjax.agents import base
 from ecjax.agents.base import Agent, Criterion, Metrics, PerState, Transition
+from ecjax.agents.definition import Definition, Setup
+from ecjax.config.declaring import Setting
+from ecjax.config.values import Share
 from ecjax.exploration import Action
 
 
@@ -79,7 +82,7 @@ def tabular(
     def act(state: TabularState, obs: Array, key: Array, explore: ArrayLike = 0.0) -> Action:
         tie_key, key = jax.random.split(key)
         greedy = exploration.greedy_action(tie_key, state.q[obs])
-        action = base.act_discrete(key, obs, greedy, num_actions, explore, alpha, base_policy)
+        action = base.act_discrete(key, obs, greedy, num_actions, alpha, base_policy, explore)
         # Drawing is most of a step's work, so XLA must not repeat it wherever the action is used.
         return platforms.computed_once(action)
 
@@ -123,4 +126,50 @@ def tabular(
         state, metrics = jax.lax.scan(learn, state, steps)
         return state, jax.tree.map(jnp.mean, metrics)
 
-    return Agent(init, act, update, policy)
+    def q(state: TabularState, obs: Array) -> Array:
+        return state.result[obs]
+
+    def probabilities(state: TabularState, obs: Array) -> Array:
+        return exploration.greedy_policy(q(state, obs))
+
+    return Agent(init, act, update, policy, q=q, probabilities=probabilities)
+
+
+def build(setup: Setup, **changes: Any) -> Agent:
+    settings = setup.settings
+    arguments = {
+        "num_states": setup.spec.num_states,
+        "num_actions": setup.spec.num_actions,
+        "criterion": setup.criterion,
+        "alpha": setup.noise,
+        "base_policy": setup.base_policy,
+        "gamma": settings.gamma,
+        "step_size": settings.learning_rate,
+        "step_decay": settings.step_decay,
+        "naive": settings.surrogate_form == "naive",
+    }
+    return tabular(**arguments | changes)
+
+
+TABULAR = Definition(
+    "tabular",
+    build,
+    actions="discrete",
+    learns_from="rollouts",
+    settings={
+        "step_decay": Setting(
+            "An entry's n-th step is learning_rate / n^step_decay.", 0.0, Share, off_at_zero=True
+        ),
+        "surrogate_form": Setting(
+            "The paper's Algorithm 2, or plain Q-learning on the chosen action.",
+            "two-table",
+            Literal["two-table", "naive"],
+            criterion="surrogate",
+        ),
+    },
+    defaults={"learning_rate": 0.1},
+    weights=("q", "q_alpha"),
+    is_tabular=True,
+    costly_criterion="surrogate",
+    unroll=8,
+)
