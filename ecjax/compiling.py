@@ -79,7 +79,7 @@ class Compiled:
 
 
 def _dtype(array: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
 
 
 def side_by_side(function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:

@@ -128,6 +128,11 @@ def _about_runs(study: Study) -> Iterable[str]:
         yield f"{unscored} run(s) finished no training episode, so have no train score."
     if untrained := (final["updates"] == 0).sum():
         yield f"{untrained} run(s) made no update; raise steps or lower learning_starts."
+    variants = (study.design.variants[variant] for variant in final[RUN[0]])
+    if stilled := sum(
+        v.get("decay_final") == 0 and v["decay_steps"] < v["steps"] for v in variants
+    ):
+        yield f"{stilled} run(s) stopped learning early, at decay_steps, where their rates reach 0."
     if invalid := final["invalid_steps"].sum():
         yield (
             f"The simulator broke down in {invalid:,} training step(s), which ended their "

@@ -11,8 +11,12 @@ from ecjax.errors import InputError, read_user_text, suggest
 
 MAX_FILE_BYTES = 10_000_000
 OBJECT_PREFIX = "python/"
-TAKES_OBJECTS = ("env", "agent", "network", "actor_network", "critic_network")
+TAKES_OBJECTS = ("env", "agent", "optimizer", "network", "actor_network", "critic_network")
 TAKES_FUNCTIONS = ("alpha", "sigma", "base_policy")
+ALREADY_MADE = (
+    "the optimizer has a learning rate already; give a function of the rate, such as "
+    "functools.partial(optax.adamw, weight_decay=0.01)"
+)
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,8 @@ def _name_objects(setting: str, raw: Any, objects: dict[str, Any]) -> Any:
     """Replace Python objects by names that a file can hold."""
     if setting not in TAKES_OBJECTS + TAKES_FUNCTIONS:
         return raw
+    if setting == "optimizer" and hasattr(raw, "update"):
+        raise InputError(ALREADY_MADE)
     # gymnax.make gives a pair: the environment and its parameters.
     is_pair = isinstance(raw, tuple) and len(raw) == 2 and _is_task_and_parameters(*raw)
     if isinstance(raw, list | tuple) and not is_pair:
@@ -196,6 +202,7 @@ def _name_objects(setting: str, raw: Any, objects: dict[str, Any]) -> Any:
     ):
         return raw
     named = raw[0] if is_pair else raw
+    named = named.func if isinstance(named, functools.partial) else named
     name = OBJECT_PREFIX + getattr(named, "__name__", type(named).__name__)
     if name in objects:
         name += f"-{len(objects) + 1}"

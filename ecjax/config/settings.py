@@ -14,6 +14,7 @@ from ecjax.config.values import (
     Envs,
     Episodes,
     Few,
+    Lapse,
     Name,
     Period,
     Probabilities,
@@ -41,6 +42,8 @@ BRAX = Rule("Brax", lambda run: run["its library"] == "brax")
 ATARI = Rule("Atari", lambda run: run["its family"] == "atari")
 ARRAYS = Rule("vectors and images", lambda run: run["its family"] in ("image", "vector"))
 MULTI_STEP = Rule("multi-step returns", lambda run: run["is multi-step"])
+ADAM = Rule("Adam", lambda run: run["optimizer"] == "adam")
+SCHEDULED = Rule("a rate schedule", lambda run: run["rate_schedule"] != "constant")
 PRIORITIZED = Rule("prioritized replay", lambda run: run["prioritized"])
 
 
@@ -94,7 +97,13 @@ class Traced:
     test_sigma: Size = setting("The noise in testing.", 0.0, CONTINUOUS)
     gamma: Share = setting("The discount.", 0.99)
     learning_rate: Rate = setting("The rate for the Q network or critic; a table's step.", 1e-3)
-    adam_eps: Rate = setting("Adam's ε.", 1e-8, NETWORKS)
+    adam_eps: Rate = setting("Adam's ε.", 1e-8, NETWORKS, ADAM)
+    decay_steps: Lapse = setting(
+        "Steps over which the learning rates fall.", 1, NETWORKS, SCHEDULED
+    )
+    decay_final: Share = setting(
+        "The share of each rate that is left then.", 0.0, NETWORKS, SCHEDULED
+    )
     max_grad_norm: Size = setting(
         "Limit on each gradient tensor's norm; 0: none.", 0.0, NETWORKS, off_at_zero=True
     )
@@ -130,6 +139,15 @@ class Static:
     replay_size: Slots = setting("Replay slots per run.", 50_000, REPLAY)
     n_step: Few = setting("Rewards summed before the bootstrap.", 1, REPLAY, add_on=True)
     prioritized: Switch = setting("Draw steps by their TD error.", False, REPLAY, add_on=True)
+    optimizer: Name = setting(
+        "A name from optax, or `package.module:function` from the learning rate to an optimiser.",
+        "adam",
+        NETWORKS,
+        add_on=True,
+    )
+    rate_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "How the learning rates fall.", "constant", NETWORKS, add_on=True
+    )
     hidden: Widths = setting("Widths of the dense layers.", (64, 64), NETWORKS, depth=1)
     conv: Convolutions = setting("Convolutions before them.", (), NETWORKS, depth=2)
     layer_norm: Switch = setting(

@@ -55,6 +55,7 @@ Period = Annotated[int, _whole(1, 10**7), _number]
 Delay = Annotated[int, _whole(0, 10**7), _number]
 Slots = Annotated[int, _whole(1, 10**9), _number]
 Span = Annotated[int, _whole(0, 2 * 10**9), _number]
+Lapse = Annotated[int, _whole(1, 2 * 10**9), _number]
 Steps = Annotated[int, _whole(1, 10**15), _number]
 Widths = Annotated[tuple[Count, ...], Field(description="a list of widths, such as [64, 64]")]
 Convolutions = Annotated[

@@ -8,6 +8,9 @@ from ecjax.envs import Spec
 
 # A step of Brax's physics is many small kernels, whose number does not grow with the environments.
 BRAX_ENVS = 50
+SHARED = {
+    "decay_steps": Rule("the whole run", lambda run: min(run["steps"], 2 * 10**9)),
+}
 
 
 def fill(given: dict[str, Any], agent: Definition, spec: Spec, is_brax: bool) -> dict[str, Any]:
@@ -15,7 +18,7 @@ def fill(given: dict[str, Any], agent: Definition, spec: Spec, is_brax: bool) ->
     declared = agent.all_settings.items()
     values = {name: s.default for name, s in declared if s.sweepable and not s.add_on}
     values |= {"time_limit": spec.time_limit, "conv": _convolutions(spec.image_side)}
-    chosen = {**agent.defaults, **agent.family_defaults.get(spec.family, {})}
+    chosen = {**SHARED, **agent.defaults, **agent.family_defaults.get(spec.family, {})}
     rules = {name: rule for name, rule in chosen.items() if isinstance(rule, Rule)}
     values |= _checked(agent, {name: chosen[name] for name in chosen if name not in rules})
     if is_brax:

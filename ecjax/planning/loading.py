@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import optax
 
 from ecjax import agents, network_adapters, plugins
 from ecjax.agents import Definition
-from ecjax.config.parse import TAKES_FUNCTIONS
+from ecjax.config.parse import ALREADY_MADE, TAKES_FUNCTIONS
 from ecjax.config.settings import Static, section_of
 from ecjax.envs import Spec
 from ecjax.errors import InputError, suggest, trying
@@ -52,6 +53,8 @@ class Loader:
 
 def _load(objects: Mapping[str, Any], role: str, name: Any, spec: Spec) -> Any:
     """What a setting's value names, if it names code."""
+    if role == "optimizer" and name not in (None, "adam"):
+        return Loaded(name, _optimizer(name, objects))
     if name is None or not (plugins.is_reference(name) or role.endswith("network")):
         return None
     found = plugins.find(name, objects)
@@ -68,6 +71,22 @@ def _load(objects: Mapping[str, Any], role: str, name: Any, spec: Spec) -> Any:
             "give a number, or a function of a batch of observations"
         )
     return NoiseFunction(name, found, spec.action_size if role == "sigma" else None, spec)
+
+
+def _optimizer(name: str, objects: Mapping[str, Any]) -> Any:
+    if plugins.is_reference(name):
+        if hasattr(found := plugins.find(name, objects), "update"):
+            raise InputError(ALREADY_MADE)
+        return found
+    members = {**vars(optax.contrib), **vars(optax)}.items()
+    known = {n: f for n, f in members if inspect.isfunction(f) and "scale_by" not in n}
+    known = {
+        n: f for n, f in known.items() if "".join(_parameters(f)[:1]).endswith("learning_rate")
+    }
+    if name not in known:
+        fix = suggest(name, known, "give one such as adamw, or package.module:function")
+        raise InputError(f"optax has no optimiser {name!r}; {fix}")
+    return known[name]
 
 
 def _network(name: str, found: Any, spec: Spec) -> PureNetwork:

@@ -6,6 +6,7 @@ from typing import Any
 from ecjax import agents
 from ecjax.config.declaring import Rule, Setting
 from ecjax.config.settings import SECTIONS
+from ecjax.planning import defaults
 
 INTRODUCTION = """\
 # Settings
@@ -37,7 +38,8 @@ def _table(title: str, text: str, declared: dict[str, Setting]) -> list[str]:
 
 
 def _row(name: str, setting: Setting) -> str:
-    found = [] if setting.default is None else [_shown(setting.default)]
+    default = defaults.SHARED.get(name, setting.default)
+    found = [] if default is None else [_shown(default)]
     for agent in agents.BUILT_IN.values():
         places = {f"{agent.name} on {f}": values for f, values in agent.family_defaults.items()}
         for place, values in ({agent.name: agent.defaults} | places).items():

@@ -1,4 +1,4 @@
-"""Tracing the user's agent, networks and noise functions before anything is written."""
+"""Tracing the user's agent, optimiser, networks and noise functions before anything is written."""
 
 import dataclasses
 from collections.abc import Collection
@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from ecjax.errors import InputError, trying
+from ecjax.training import optimizers
 from ecjax.training.hparams import Signature
 from ecjax.training.program import Program
 from ecjax.training.static_config import StaticConfig
-from ecjax.training.user_code import NOISE_RULES, NoiseFunction
+from ecjax.training.user_code import NOISE_RULES, Loaded, NoiseFunction
 
 # The shared settings that have no effect unless the agent asks for them.
-LEFT_TO_THE_AGENT = ("gamma", "learning_rate", "hidden", "conv", "layer_norm")
+LEFT_TO_THE_AGENT = ("gamma", "learning_rate", "hidden", "conv", "layer_norm", *optimizers.SETTINGS)
 ADVICE: dict[type[Exception], str] = {
     flax.errors.InvalidRngError: "draws random numbers even when it acts",
     flax.errors.ModifyScopeVariableError: "changes its own variables even when it acts",
@@ -45,11 +46,24 @@ def try_out(static: StaticConfig, signature: Signature, swept: Collection[str]) 
             error.args = ("a traced value, such as a float setting, was used as a Python one",)
             raise
     expected = {*given} - {"agent"}
+    if static.settings.rate_schedule != "constant":
+        expected.add("rate_schedule")
+        if "optimizer" in given:
+            _check_follows_rate(given["optimizer"])
     if "agent" in given:
         expected |= {*static.definition.settings, *LEFT_TO_THE_AGENT} & {*swept}
     for name in sorted(expected - watched.asked_for):
         agent = given["agent"].name
         raise InputError(f"{agent} never asks for {name}, so it would change nothing; leave it out")
+
+
+def _check_follows_rate(optimizer: Loaded) -> None:
+    states = [jax.tree.leaves(optimizer.found(rate).init(jnp.ones((2, 2)))) for rate in (0.1, 0.2)]
+    if not all(jnp.all(first == second) for first, second in zip(*states, strict=True)):
+        raise InputError(
+            f"{optimizer.name} keeps its first learning rate in its state, so it would not follow "
+            "rate_schedule; leave that out"
+        )
 
 
 def _check_noise(role: str, function: NoiseFunction, static: StaticConfig) -> None:

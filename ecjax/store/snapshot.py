@@ -20,7 +20,7 @@ Arrays = dict[str, np.ndarray]
 def named(state: State) -> Arrays:
     leaves = jax.tree.leaves_with_path(with_columns(state, ()))
     # Orbax refuses arrays of no size, and MJX has many.
-    return {_name(path): leaf for path, leaf in leaves if leaf.size}
+    return {_name(path): _plain(leaf) for path, leaf in leaves if leaf.size}
 
 
 def stacked(blocks: list[Arrays], cycles: list[int]) -> Arrays:
@@ -40,7 +40,10 @@ def fill(template: State, saved: Arrays, initial: Callable[[], State] | None = N
     A field that is newer than the checkpoint comes from `initial()`, or else is zero.
     """
 
-    def leaf(path: Any, wanted: Any) -> np.ndarray:
+    def leaf(path: Any, wanted: Any) -> Any:
+        if _is_key(wanted):
+            data = leaf(path, jax.eval_shape(jax.random.key_data, wanted))
+            return jax.random.wrap_key_data(data, dtype=wanted.dtype)
         name = _name(path)
         if wanted.size == 0 or _is_newer(path, saved):
             fresh = named(initial()) if initial and wanted.size else {}
@@ -63,6 +66,14 @@ def with_columns(state: State, columns: tuple[Any, ...]) -> State:
         return state
     replay = state.memory.replay._replace(columns=columns)
     return state._replace(memory=state.memory._replace(replay=replay))
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def _is_newer(path: Any, saved: Arrays) -> bool:

@@ -47,6 +47,8 @@ class Learner(NamedTuple):
     moments: Any
     credit: Any
     """Steps not yet spent on updates, in units that make the ratio exact. Shared by the runs."""
+    step: Any = None
+    """If the learning rates have a schedule: the step at which the latest rollout began. Shared."""
 
 
 class Memory(NamedTuple):
@@ -170,7 +172,7 @@ class PureStages:
         self.max_updates = math.ceil(static.steps_per_cycle / static.steps_per_update)
         self.agent = static.agent(example_hparams, None)
         """Only for what is the same in every run, such as its `actor_period`."""
-        self.learner_axes = Learner(0, self.agent.state_axes, 0, None)
+        self.learner_axes = Learner(0, self.agent.state_axes, 0, None, None)
         self.replay = static.replay(example_hparams) if static.has_replay else None
 
     def init(self, seeds: Array, hparams: HParams) -> State:
@@ -182,9 +184,11 @@ class PureStages:
             weights_key = seeding.stream_key(seed, Stream.WEIGHTS)
             agent = static.agent(hparams, moments).init(weights_key, static.example_obs())
             credit = jnp.int32(-settings.learning_starts * static.steps_per_update.denominator)
+            is_scheduled = settings.rate_schedule != "constant"
+            step = jnp.int32(-static.steps_per_cycle) if is_scheduled else None
             return (
                 Actor(seeding.chain(seed, Stream.ACTING), jnp.int32(0)),
-                Learner(seeding.chain(seed, Stream.LEARNING), agent, moments, credit),
+                Learner(seeding.chain(seed, Stream.LEARNING), agent, moments, credit, step),
                 counters.init(
                     settings.num_envs,
                     settings.train_episodes,
@@ -286,6 +290,11 @@ class PureStages:
         earned = self.static.steps_per_cycle * self.static.steps_per_update.denominator
         outcomes: Any = rollout.score, rollout.transitions.ended, rollout.valid, rollout.bad_noise
         counts = jax.vmap(counters.add_steps)(counts, *outcomes)
+        if learner.step is not None:
+            passed = jnp.minimum(
+                self.static.steps_per_cycle, LAST_COUNTED_STEP - jnp.maximum(learner.step, 0)
+            )
+            learner = learner._replace(step=learner.step + passed)
         return learner._replace(moments=moments, credit=learner.credit + earned), counts
 
     def store(self, memory: Memory, rollout: Rollout, hparams: HParams) -> Memory:
@@ -326,7 +335,7 @@ class PureStages:
         def one_run(
             learner: Learner, totals: counters.Totals, batches: Any, hparams: HParams
         ) -> Any:
-            agent = static.agent(hparams, learner.moments)
+            agent = static.agent(hparams, learner.moments, learner.step)
             link, keys = seeding.advance(learner.key, self.max_updates)
 
             def update(
@@ -352,7 +361,11 @@ class PureStages:
             state, totals, sizes = _in_turn(hints, due, self.max_updates, update, start)
             credit = learner.credit - due * price
             errors = None if sizes is None else Errors(batches.slot.ravel(), sizes.ravel())
-            return Learner(link, state, learner.moments, credit), counters.end_cycle(totals), errors
+            return (
+                learner._replace(key=link, agent=state, credit=credit),
+                counters.end_cycle(totals),
+                errors,
+            )
 
         batched = jax.vmap(one_run, (self.learner_axes, 0, 0, 0), (self.learner_axes, 0, 0))
         with static.precision(), jax.named_scope(UPDATING):

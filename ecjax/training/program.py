@@ -60,7 +60,8 @@ class Program:
 
         def is_finite(learner: Learner) -> Array:
             leaves = jax.tree.leaves((learner.agent, learner.moments))
-            return jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+            real = (leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact))
+            return jnp.array([jnp.isfinite(leaf).all() for leaf in real], bool).all()
 
         def read(learner: Learner, counts: counters.Counts, hparams: HParams) -> Any:
             """The readings, and totals of zero to go on with."""

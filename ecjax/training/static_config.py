@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from ecjax import layers, normalizer, platforms, replay
@@ -85,8 +86,13 @@ class StaticConfig:
     def base_policy(self, hparams: HParams) -> PerState | None:
         return self.user.base_policy or hparams.get("base_policy")
 
-    def agent(self, hparams: HParams, moments: normalizer.Moments | None) -> Agent:
-        """One run's. Call it inside vmap, with that run's hyperparameters."""
+    def agent(
+        self, hparams: HParams, moments: normalizer.Moments | None, step: Array | None = None
+    ) -> Agent:
+        """One run's. Call it inside vmap, with that run's hyperparameters.
+
+        `step` sets the learning rates, if they have a schedule.
+        """
         own = self.definition.all_settings.items()
         values: dict[str, Any] = {name: None for name, setting in own if setting.off_at_zero}
         values |= vars(self.settings) | dict(self.own_settings) | hparams
@@ -98,7 +104,7 @@ class StaticConfig:
             self.base_policy(hparams),
             self.steps_per_update,
             functools.partial(self._network, moments),
-            functools.partial(optimizers.make, hparams),
+            functools.partial(self._optimizer, hparams, step),
         )
         return self.definition.build(setup)
 
@@ -117,6 +123,14 @@ class StaticConfig:
             exponents = hparams["priority_exponent"], hparams["importance_exponent"]
             buffer = replay.prioritized_replay(buffer, *exponents)
         return buffer
+
+    def _optimizer(
+        self, hparams: HParams, step: Array | None, rate: Any
+    ) -> optax.GradientTransformation:
+        self.asked_for.update(optimizers.SETTINGS)
+        if step is not None:
+            rate = rate * optimizers.share_of_rate(self.settings.rate_schedule, hparams, step)
+        return optimizers.make(self.user.optimizer and self.user.optimizer.found, hparams, rate)
 
     def _network(
         self, moments: normalizer.Moments | None, default: Network, setting: str = "network"

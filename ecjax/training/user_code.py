@@ -42,6 +42,7 @@ class UserCode(NamedTuple):
     """Fields are named after the settings that give them."""
 
     agent: Loaded | None
+    optimizer: Loaded | None
     network: Loaded | None
     actor_network: Loaded | None
     critic_network: Loaded | None
