@@ -95,7 +95,8 @@ class Agent(NamedTuple):
     """`init(key, obs)` gives the first state."""
     act: Callable[..., Action]
     """`act(state, obs, key, explore=0.0)` chooses, at random with probability `explore`, and
-    then perturbs. Send `.executed` to the environment and store the whole `Action`."""
+    then perturbs. Send `.executed` to the environment and store the whole `Action`. A continuous
+    agent also takes `explore_sigma=None`, the deviation of Gaussian noise on its choice."""
     update: Callable[[Any, Transition, Array], tuple[Any, Metrics]]
     """`update(state, batch, key)` learns from a batch, and reports `loss` and `mean_q`. For a
     prioritised batch it also reports each step's absolute TD `error`."""
@@ -134,8 +135,16 @@ def act_discrete(
 
 
 def act_continuous(
-    key: Array, obs: Array, best: Array, sigma: PerState, explore: ArrayLike = 0.0
+    key: Array,
+    obs: Array,
+    best: Array,
+    sigma: PerState,
+    explore: ArrayLike = 0.0,
+    explore_sigma: ArrayLike | None = None,
 ) -> Action:
     choice_key, noise_key = jax.random.split(key)
+    if explore_sigma is not None:
+        choice_key, own_key = jax.random.split(choice_key)
+        best = exploration.perturb_gaussian(own_key, best, explore_sigma, **BOUNDS).executed
     chosen = exploration.choose_continuous(choice_key, best, explore, **BOUNDS)
     return exploration.perturb_gaussian(noise_key, chosen, at(sigma, obs), **BOUNDS)

@@ -105,8 +105,14 @@ def ddpg(
     def q(state: DDPGState, obs: Array, action: Array) -> Array:
         return critic_trainer.apply(state.critic, obs, action)[0]
 
-    def act(state: DDPGState, obs: Array, key: Array, explore: ArrayLike = 0.0) -> Action:
-        return base.act_continuous(key, obs, policy(state, obs), sigma, explore)
+    def act(
+        state: DDPGState,
+        obs: Array,
+        key: Array,
+        explore: ArrayLike = 0.0,
+        explore_sigma: ArrayLike | None = None,
+    ) -> Action:
+        return base.act_continuous(key, obs, policy(state, obs), sigma, explore, explore_sigma)
 
     def move_critics(state: DDPGState, batch: Transition, key: Array) -> tuple[DDPGState, Metrics]:
         mean_t = actor_trainer.apply(state.target_actor, batch.next_obs)

@@ -43,11 +43,12 @@ class Setup:
     def acting(self, policy: Callable[[Any, Array], Array]) -> Callable[..., Action]:
         """The usual `act`, which explores around `policy(state, obs)` and then adds the noise."""
 
-        def act(state: Any, obs: Array, key: Array, *explore: Any) -> Action:
+        def act(state: Any, obs: Array, key: Array, *args: Any, **explore: Any) -> Action:
             best = policy(state, obs)
             if (count := self.spec.num_actions) is None:
-                return base.act_continuous(key, obs, best, self.noise, *explore)
-            return base.act_discrete(key, obs, best, count, self.noise, self.base_policy, *explore)
+                return base.act_continuous(key, obs, best, self.noise, *args, **explore)
+            noise = self.noise, self.base_policy
+            return base.act_discrete(key, obs, best, count, *noise, *args, **explore)
 
         return act
 

@@ -44,6 +44,7 @@ ARRAYS = Rule("vectors and images", lambda run: run["its family"] in ("image", "
 MULTI_STEP = Rule("multi-step returns", lambda run: run["is multi-step"])
 ADAM = Rule("Adam", lambda run: run["optimizer"] == "adam")
 SCHEDULED = Rule("a rate schedule", lambda run: run["rate_schedule"] != "constant")
+JITTERED = Rule("explore_sigma", lambda run: run["explore_sigma"] > 0)
 PRIORITIZED = Rule("prioritized replay", lambda run: run["prioritized"])
 
 
@@ -125,6 +126,17 @@ class Traced:
     warmup_steps: Span = setting("Steps during which every choice is random.", 0)
     explore_steps: Span = setting("Steps over which the chance of a random choice falls from 1.", 0)
     explore_final: Share = setting("The chance of a random choice after that.", 0.0)
+    explore_sigma: Size = setting(
+        "Deviation of extra Gaussian noise on the choice, at first. No criterion values it.",
+        0.0,
+        CONTINUOUS,
+        add_on=True,
+        off_at_zero=True,
+    )
+    explore_sigma_steps: Span = setting(
+        "Steps over which it falls linearly.", 0, CONTINUOUS, JITTERED
+    )
+    explore_sigma_final: Size = setting("Its deviation after that.", 0.0, CONTINUOUS, JITTERED)
 
 
 @dataclass(frozen=True)

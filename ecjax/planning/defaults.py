@@ -10,6 +10,7 @@ from ecjax.envs import Spec
 BRAX_ENVS = 50
 SHARED = {
     "decay_steps": Rule("the whole run", lambda run: min(run["steps"], 2 * 10**9)),
+    "explore_sigma_steps": Rule("half the run", lambda run: min(run["steps"] // 2, 2 * 10**9)),
 }
 
 

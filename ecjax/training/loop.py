@@ -242,7 +242,7 @@ class PureStages:
         def one_run(actor: Actor, learner: Learner, hparams: HParams, obs: Array) -> Any:
             link, keys = seeding.advance(actor.key, 1 + num_envs)
             agent = static.agent(hparams, learner.moments)
-            action = agent.act(learner.agent, obs, keys[0], _explore(actor.step, hparams))
+            action = agent.act(learner.agent, obs, keys[0], *_explore(actor.step, hparams))
             interface.check_action(static, action, num_envs)
             off_policy = None
             if static.settings.n_step > 1 and static.spec.num_actions is not None:
@@ -437,13 +437,17 @@ def _in_turn(
     return lap(kinds[:rest], count - rest, carry)
 
 
-def _explore(step: Array, hparams: HParams) -> Array:
-    """The chance of a random choice."""
-    left = jnp.maximum(hparams["explore_steps"] - step, 0) / jnp.maximum(
-        hparams["explore_steps"], 1
-    )
-    annealed = hparams["explore_final"] + (1 - hparams["explore_final"]) * left
-    return jnp.where(step < hparams["warmup_steps"], 1.0, annealed)
+def _explore(step: Array, hparams: HParams) -> tuple[Array, ...]:
+    """The chance of a random choice, and the deviation of the noise on the choice if it has any."""
+
+    def annealed(first: Any, name: str) -> Array:
+        steps, final = hparams[f"{name}_steps"], hparams[f"{name}_final"]
+        return final + (first - final) * (jnp.maximum(steps - step, 0) / jnp.maximum(steps, 1))
+
+    chance = jnp.where(step < hparams["warmup_steps"], 1.0, annealed(1, "explore"))
+    if "explore_sigma" not in hparams:
+        return (chance,)
+    return chance, annealed(hparams["explore_sigma"], "explore_sigma")
 
 
 def _rows(tree: Any) -> Any:
