@@ -93,6 +93,14 @@ class Spec:
             scaled = jnp.round(scaled)
         return scaled.astype(self.action_dtype).reshape(*action.shape[:-1], *self.action_shape)
 
+    def agent_action(self, action: Array) -> Array:
+        """And back."""
+        if self.num_actions is not None:
+            return action - self.first_action
+        low, high = (np.array(bound, np.float32) for bound in (self.action_low, self.action_high))
+        flat = action.reshape(*action.shape[: action.ndim - len(self.action_shape)], len(low))
+        return (flat - (low / 2 + high / 2)) / np.where(high > low, high / 2 - low / 2, np.inf)
+
     def check_obs(self, name: str, obs: np.ndarray) -> None:
         """Refuse a batch of the task's observations that the agent would misread."""
         if obs.shape[1:] != self.obs_shape:

@@ -10,7 +10,7 @@ import pydantic
 from jax import Array
 from jax.typing import ArrayLike
 
-from ecjax import envs
+from ecjax import envs, exploration, losses
 from ecjax.agents import Agent
 from ecjax.config import parse
 from ecjax.envs import Spec
@@ -36,13 +36,46 @@ class Policy:
 
     def __call__(self, obs: ArrayLike) -> Array:
         spec = self.static.spec
+        flat, batch = self._flat(obs)
+        with self.static.precision():
+            actions = self.agent.policy(self.state, flat)
+        return spec.env_action(actions).reshape((*batch, *spec.action_shape))
+
+    def q(self, obs: ArrayLike, action: ArrayLike | None = None) -> Array:
+        """Learned values, from raw observations and the task's own actions.
+
+        Without `action`, a discrete agent gives `[..., A]`, from the task's lowest action up. A
+        critic needs one action for each observation. Of twin critics, it is what the actor ascends.
+        """
+        spec, q = self.static.spec, self.agent.q
+        flat, batch = self._flat(obs)
+        if q is None:
+            raise ValueError(f"the agent {self.static.definition.name} has no function `q`")
+        if action is not None:
+            action = jnp.asarray(action)
+            exploration.check_shape("action", action, (*batch, *spec.action_shape))
+            action = spec.agent_action(action.reshape(len(flat), *spec.action_shape))
+        elif spec.num_actions is None:
+            raise ValueError("a critic values given actions; call policy.q(obs, action)")
+        with self.static.precision():
+            if spec.num_actions is None:
+                return q(self.state, flat, action).reshape(batch)
+            values = q(self.state, flat)
+        if action is None:
+            return values.reshape(*batch, spec.num_actions)
+        return losses.action_value(values, action).reshape(batch)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.static.definition.name}, {self.static.spec.actions} actions)"
+
+    def _flat(self, obs: ArrayLike) -> tuple[Array, tuple[int, ...]]:
+        """The agent's observations along one axis, and the batch axes that they came with."""
+        spec = self.static.spec
         obs = spec.agent_obs(jnp.asarray(obs))
         batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
         if obs.shape != (*batch, *spec.obs_shape):
             raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")
-        with self.static.precision():
-            actions = self.agent.policy(self.state, obs.reshape(-1, *spec.obs_shape))
-        return spec.env_action(actions).reshape((*batch, *spec.action_shape))
+        return obs.reshape(-1, *spec.obs_shape), batch
 
     @property
     def input_dtype(self) -> str:
