@@ -48,6 +48,9 @@ class Results:
         """As `load_policy` gives it."""
         return policy.load(self._files, run, self._objects)
 
+    def __fspath__(self) -> str:
+        return self.folder
+
     def __repr__(self) -> str:
         if self.metrics.empty:
             return f"{self.folder} has no results yet."

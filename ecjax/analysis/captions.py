@@ -81,6 +81,8 @@ def tasks(design: Design) -> str:
         text += " An Atari episode is a whole game, scored unclipped; a step is 4 frames."
     if values_of(design, "precision") not in ("", "float32"):
         text += f" On accelerators the networks multiply in {values_of(design, 'precision')}."
+    if sources := values_of(design, "init_from"):
+        text += f" First weights come from {sources}, whose steps are not counted."
     text += f" Tasks: {', '.join(dict.fromkeys(v[LIBRARY] for v in design.variants))}."
     return text + f" {PARTLY_CONSCIOUS}" * any(map(is_partly_conscious, design.variants))
 

@@ -63,6 +63,10 @@ class Task:
         "A built-in agent, or yours as `package.module:name`. By default, ddqn or ddpg by action "
         "space."
     )
+    init_from: Name = setting(
+        "A finished sweep's folder, whose weights and normaliser each run starts from, by seed.",
+        add_on=True,
+    )
     time_limit: Period = setting(
         "Steps after which an episode is truncated; the task's own by default."
     )
@@ -202,6 +206,9 @@ class Seeds:
     def variant_of(self, run: Any) -> Any:
         """Run numbers count through the seeds of each variant in turn."""
         return run // self.seeds
+
+    def run_of(self, variant: int, seed: int) -> int:
+        return variant * self.seeds + seed - self.seed_start
 
     def seed_of(self, run: Any) -> Any:
         return self.seed_start + run % self.seeds

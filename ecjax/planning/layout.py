@@ -13,6 +13,7 @@ from ecjax import platforms
 from ecjax.compiling import side_by_side
 from ecjax.config.settings import Schedule, section_of
 from ecjax.envs import JaxEnv
+from ecjax.errors import InputError
 from ecjax.planning import loading, memory, trial
 from ecjax.planning.hardware import Hardware
 from ecjax.planning.memory import Footprint, Need
@@ -136,6 +137,14 @@ def find_groups(plan: Plan) -> dict[int, Group]:
 
     by_variant = [group_of(variant) for variant in plan.variants]
     return {run: by_variant[plan.seeds.variant_of(run)] for run in plan.runs}
+
+
+def check_kept(parts: list[dict[str, Any]], groups: dict[int, Group]) -> None:
+    if any(groups[run] is not groups[part["runs"][0]] for part in parts for run in part["runs"]):
+        raise InputError(
+            "runs that were saved together no longer share a program, as when an agent's setting "
+            "stops being traced; restore the agent, or train in another folder"
+        )
 
 
 def runs_by_group(groups: dict[int, Group]) -> list[tuple[Group, list[int]]]:

@@ -11,26 +11,31 @@ from ecjax.config.parse import Config
 from ecjax.config.settings import SECTIONS, SETTINGS, LaunchOptions
 from ecjax.errors import InputError
 from ecjax.messages import say
-from ecjax.planning import provenance
+from ecjax.planning import first_weights, provenance
 from ecjax.planning.layout import Group
 from ecjax.planning.plan import Plan, make_plan
 from ecjax.planning.provenance import Code
 from ecjax.store.folder import Folder, Manifest
 from ecjax.store.saved import config_of
+from ecjax.store.snapshot import Arrays
 
 RUNS = "runs"
 
 
 class Tried(NamedTuple):
-    """A plan whose tasks and networks have passed their trial."""
+    """A plan whose tasks and code have passed their trial."""
 
     plan: Plan
     groups: dict[int, Group]
     code: Code
+    first_weights: dict[int, Arrays]
 
     @staticmethod
-    def of(plan: Plan) -> "Tried":
-        return Tried(plan, *provenance.tried(plan))
+    def of(plan: Plan, is_begun: bool = False) -> "Tried":
+        """A sweep that has begun may outlive the folder that it took its first weights from."""
+        groups, code = provenance.tried(plan)
+        weights, sources = first_weights.load(plan, groups, if_present=is_begun)
+        return Tried(plan, groups, code | sources, weights)
 
 
 def given_settings(config: Config) -> dict[str, Any]:
@@ -60,7 +65,7 @@ def as_begun(config: Config, manifest: Manifest) -> Plan | None:
 
 def default_folder(config: Config, tried: Tried) -> str:
     """The folder under runs/ that holds this command's sweep, or else a new one."""
-    plan, _, code = tried
+    plan, code = tried.plan, tried.code
     own = Folder(_name(plan, code))
     stem = own.name.removeprefix(f"{RUNS}/").rpartition("-")[0]
     pattern = rf"{re.escape(stem)}-[0-9a-f]{{8}}(-\d+)?"
@@ -124,7 +129,7 @@ def kept_defaults(manifest: Manifest, plan: Plan) -> str:
 
 
 def _why_not(manifest: Manifest, tried: Tried) -> str | None:
-    plan, _, code = tried
+    plan, code = tried.plan, tried.code
     if name := _changed_map(manifest, plan):
         return f"the map {name} has changed"
     if manifest.x64 not in (None, provenance.is_x64()):

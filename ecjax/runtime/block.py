@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ecjax.errors import InputError
 from ecjax.planning.layout import Group, Part
 from ecjax.planning.plan import Plan
 from ecjax.runtime.host_stages import HostStages
+from ecjax.store import snapshot
 from ecjax.store.rows import measures, row_type
 from ecjax.training import loop, seeding
 from ecjax.training.program import Readings
@@ -62,7 +63,13 @@ class Placement:
 
 class Block:
     def __init__(
-        self, plan: Plan, group: Group, part: Part, runs: list[int], placement: Placement
+        self,
+        plan: Plan,
+        group: Group,
+        part: Part,
+        runs: list[int],
+        placement: Placement,
+        first_weights: Mapping[int, snapshot.Arrays] | None = None,
     ) -> None:
         self.runs, self.group, self.part, self.placement = runs, group, part, placement
         self.program = group.program(part.block_size)
@@ -81,6 +88,7 @@ class Block:
         hparams = plan.hparams(padded)
         self._hparams = jax.device_put(hparams, placement.device)
         self._device_seeds = jax.device_put(np.array(self._seeds, np.int32), placement.device)
+        self._first_weights = [(first_weights or {}).get(run, {}) for run in padded]
         self._testing = group.static.settings.test_episodes > 0
         self._envs = [plan.variant(run).env for run in padded]
         self._is_accelerated = platforms.is_accelerator(placement.device)
@@ -133,6 +141,8 @@ class Block:
     def first_state(self) -> loop.State:
         device, memory_device = self.placement.device, self.placement.memory_device
         state = self.program.init(device, self._device_seeds, self._hparams)
+        if any(self._first_weights):
+            state = jax.device_put(snapshot.overwritten(state, self._first_weights), device)
         if self.program.stages.replay is not None:
             seeds = jax.device_put(self._device_seeds, memory_device)
             state = state._replace(memory=self.program.init_memory(memory_device, seeds))

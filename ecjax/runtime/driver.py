@@ -18,8 +18,8 @@ from ecjax.errors import Stopped, StorageError, describe
 from ecjax.messages import say
 from ecjax.planning import memory
 from ecjax.planning.hardware import Hardware
-from ecjax.planning.layout import Group, Part
-from ecjax.planning.plan import Plan
+from ecjax.planning.layout import Part
+from ecjax.planning.repeating import Tried
 from ecjax.platforms import host_device
 from ecjax.runtime import signals
 from ecjax.runtime.block import Block, Placement
@@ -55,8 +55,7 @@ class Shortage(NamedTuple):
 class Driver:
     def __init__(
         self,
-        plan: Plan,
-        groups: dict[int, Group],
+        tried: Tried,
         folder: Folder,
         manifest: Manifest,
         hardware: Hardware,
@@ -66,11 +65,12 @@ class Driver:
         began: float,
     ) -> None:
         self._feed = feed
-        self._plan, self._folder, self._manifest = plan, folder, manifest
+        self._tried, self._plan = tried, tried.plan
+        self._folder, self._manifest = folder, manifest
         self._hardware, self._hosts, self._check_hold = hardware, hosts, check_hold
         parts = [Part(**part) for part in manifest.parts]
         self._jobs = [
-            Job(number, part, groups[part.runs[0]], PartCheckpoints(folder, number))
+            Job(number, part, tried.groups[part.runs[0]], PartCheckpoints(folder, number))
             for number, part in enumerate(parts)
             if part.runs
         ]
@@ -91,6 +91,7 @@ class Driver:
         """Refuse a sweep that cannot go on, before anything is written. Gives the step reached."""
         for job in self._own:
             job.find_checkpoint(self._plan.launch_options.retrain_lost)
+            job.check_first_weights(self._tried)
         if any(self._hosts.pool("lost", [job.is_lost for job in self._own])) and self._hosts.leads:
             self._folder.sweep_files.keep(METRICS)
         self._waiting = [job for job in self._own if not job.is_finished()]
@@ -251,7 +252,7 @@ class Driver:
         memory_device = host_device() if job.part.host_replay else device
         self._resident[device].append(job)
         placement = Placement(device, memory_device, max(hardware.cores // at_once, 1))
-        job.start(self._plan, placement, self._halt.is_set)
+        job.start(self._tried, placement, self._halt.is_set)
 
     def _hand_out(self, threads: futures.Executor) -> None:
         """Give each free slot the block that is furthest behind."""

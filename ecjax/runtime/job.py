@@ -15,7 +15,7 @@ from ecjax.errors import InputError
 from ecjax.messages import say
 from ecjax.planning import memory
 from ecjax.planning.layout import Group, Part
-from ecjax.planning.plan import Plan
+from ecjax.planning.repeating import Tried
 from ecjax.replay.n_step import close_episodes
 from ecjax.runtime.block import Block, Placement, Timetable, is_tested
 from ecjax.store import saved_replay, snapshot
@@ -119,9 +119,20 @@ class Job:
         template = self.group.program(self.part.block_size).abstract_state
         snapshot.fill(template, snapshot.of_block(saved, self.saved_cycles.index(furthest)))
 
-    def start(self, plan: Plan, placement: Placement, halted: Callable[[], bool]) -> None:
+    def check_first_weights(self, tried: Tried) -> None:
+        for runs, cycle in zip(self.part.blocks, self.saved_cycles, strict=True):
+            for run in () if cycle else set(runs).difference(tried.first_weights):
+                if name := tried.plan.variant(run).settings.get("init_from"):
+                    raise InputError(
+                        f"run {run} has yet to start from {name}, which is gone; restore it"
+                    )
+
+    def start(self, tried: Tried, placement: Placement, halted: Callable[[], bool]) -> None:
         """Load the part. Once `halted`, it stays without blocks."""
-        blocks = [Block(plan, self.group, self.part, r, placement) for r in self.part.blocks]
+        blocks = [
+            Block(tried.plan, self.group, self.part, runs, placement, tried.first_weights)
+            for runs in self.part.blocks
+        ]
         if checkpoint := self.checkpoints.latest:
             saved = checkpoint.state()
             for index in np.flatnonzero(self.saved_cycles).tolist():

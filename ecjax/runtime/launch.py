@@ -47,7 +47,7 @@ def train(config: Config, out: str | None, watch: Watch) -> Folder:
         )
         found = hosts.decide("found", lambda: _as_note(_manifest_in(folder)))
         begun = found and repeating.as_begun(config, Manifest(**found))
-        tried = Tried.of(begun) if begun else fresh()
+        tried = Tried.of(begun, is_begun=True) if begun else fresh()
         if begun and hosts.leads:
             with contextlib.suppress(InputError):
                 if kept := repeating.kept_defaults(Manifest(**found), make_plan(config)):
@@ -86,7 +86,7 @@ def resume(folder: Folder, changes: Config, watch: Watch) -> None:
             hosts.decide("shown", lambda: _show_finished(folder, manifest, watch))
             return
         plan = repeating.plan_of(manifest, config)
-        _Launcher(Tried.of(plan), folder, hosts, watch, check, None).run()
+        _Launcher(Tried.of(plan, is_begun=True), folder, hosts, watch, check, None).run()
 
 
 class _Launcher:
@@ -147,7 +147,7 @@ class _Launcher:
             folder, manifest, metrics, plan.launch_options.tensorboard, self._watch.callback
         )
         place = folder, manifest, self._hardware, self._hosts, self._check_hold
-        return Driver(plan, self._groups, *place, feed, self._began)
+        return Driver(self._tried, *place, feed, self._began)
 
     def _take_folder(self) -> dict[str, Any] | None:
         # Once to refuse bad input before anything is written, and again under the lock.
@@ -182,9 +182,13 @@ class _Launcher:
         # The layout is kept only for the checkpoints' sake.
         has_trained = found.finished or any(each.was_saved() for each in saved)
         parts = found.parts if has_trained or folder.checkpoints.exists() else self._new_parts
+        if parts is found.parts:
+            layout.check_kept(parts, self._groups)
         kept = {name: getattr(found, name) for name in ("launches", "changes", "first_format")}
         given = found.given if _has_same_length(found, plan.config) else None
-        return provenance.describe(plan, parts, given=given, code=self._tried.code, **kept)
+        return provenance.describe(
+            plan, parts, given=given, code=found.code | self._tried.code, **kept
+        )
 
     @functools.cached_property
     def _new_parts(self) -> list[dict[str, Any]]:

@@ -61,6 +61,20 @@ def fill(template: State, saved: Arrays, initial: Callable[[], State] | None = N
     return jax.tree.map_with_path(leaf, with_columns(template, ()))
 
 
+def overwritten(state: State, by_run: list[Arrays]) -> State:
+    """A block's state, with those of each run's arrays that are given."""
+
+    def leaf(path: Any, array: Any) -> Any:
+        name = _name(path)
+        if not any(name in given for given in by_run):
+            return array
+        return np.stack(
+            [given.get(name, own) for given, own in zip(by_run, np.asarray(array), strict=True)]
+        )
+
+    return jax.tree.map_with_path(leaf, state)
+
+
 def with_columns(state: State, columns: tuple[Any, ...]) -> State:
     if state.memory is None:
         return state
