@@ -1,5 +1,6 @@
 """Settings as users write them, in TOML files, flags and Python calls, checked one by one."""
 
+import functools
 import os
 import tomllib
 from collections.abc import Collection, Iterable, Mapping

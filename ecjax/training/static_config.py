@@ -130,7 +130,8 @@ class StaticConfig:
         self.asked_for.update(optimizers.SETTINGS)
         if step is not None:
             rate = rate * optimizers.share_of_rate(self.settings.rate_schedule, hparams, step)
-        return optimizers.make(self.user.optimizer and self.user.optimizer.found, hparams, rate)
+        given = self.user.optimizer
+        return optimizers.make(given.found if given else None, hparams, rate)
 
     def _network(
         self, moments: normalizer.Moments | None, default: Network, setting: str = "network"
