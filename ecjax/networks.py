@@ -90,10 +90,13 @@ class Actor(nn.Module):
     conv: tuple[Convolution, ...] = ()
     layer_norm: bool = True
 
-    @nn.compact
     def __call__(self, obs: Array) -> Array:
+        return jnp.tanh(self.unsquashed(obs, self.action_size))
+
+    @nn.compact
+    def unsquashed(self, obs: Array, outputs: int) -> Array:
         x = Encoder(self.hidden, self.conv, self.layer_norm, _glorot)(obs)
-        return jnp.tanh(_Dense(self.action_size, kernel_init=_near_zero)(x))
+        return _Dense(outputs, kernel_init=_near_zero)(x)
 
 
 class Critic(nn.Module):

@@ -17,6 +17,7 @@ from ecjax.agents.ddpg import DDPG, DDPGState, ddpg
 from ecjax.agents.ddqn import DDQN, DDQNState, ddqn
 from ecjax.agents.definition import Definition, Setup
 from ecjax.agents.pqn import PQN, PQNState, pqn
+from ecjax.agents.sac import SAC, SACState, sac
 from ecjax.agents.tabular import TABULAR, TabularState, tabular
 from ecjax.agents.td3 import TD3, td3
 from ecjax.config.declaring import Setting

@@ -16,8 +16,8 @@ SYMBOLS = {"alpha": "α", "sigma": "σ"}
 MAX_NAMED = 10
 UNREPEATABLE = "share only their first weights, since the task's randomness ignores its seed"
 PARTLY_CONSCIOUS = (
-    "† A partly conscious baseline: target smoothing or uncut multi-step returns let it value "
-    "some noise, so the gains over it may understate the effect."
+    "† A partly conscious baseline: target smoothing, a sampled policy or uncut multi-step "
+    "returns let it value some noise, so the gains over it may understate the effect."
 )
 
 
