@@ -88,7 +88,7 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replace the file in one step, so that readers and crashes never see half of it."""
-        self._try("write", lambda: self._system.write(self.text, content))
+        self.attempt("write", lambda: self._system.write(self.text, content))
 
     def remove(self) -> None:
         """Remove a file or a whole folder, if it is there."""
@@ -97,24 +97,24 @@ class Location:
             with contextlib.suppress(FileNotFoundError):
                 self._system.remove(self.text)
 
-        self._try("write", remove)
+        self.attempt("write", remove)
 
     def write_with(self, writer: Callable[[Path], None]) -> None:
         """Have a library make this folder. It is given a local path."""
 
-        def attempt(path: Path) -> None:
+        def write_afresh(path: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
             writer(path)
 
         with self._local_stand_in() as local:
-            self._try("write", lambda: attempt(Path(local)))
+            self.attempt("write", lambda: write_afresh(Path(local)))
             local._copy_to(self)
 
     def read_with(self, reader: Callable[[Path], T]) -> T:
         """Have a library read this folder. It is given a local path."""
         with self._local_stand_in() as local:
             self._copy_to(local)
-            return self._try("read", lambda: reader(Path(local)))
+            return self.attempt("read", lambda: reader(Path(local)))
 
     @contextlib.contextmanager
     def _local_stand_in(self) -> Iterator["Location"]:
@@ -139,19 +139,20 @@ class Location:
             except (FileNotFoundError, NotADirectoryError):
                 return if_absent
 
-        return self._try("read", look)
+        return self.attempt("read", look)
 
-    def _try(self, verb: str, attempt: Callable[[], T]) -> T:
+    def attempt(self, verb: str, action: Callable[[], T]) -> T:
+        """Do something here, and again after each error that may pass."""
         for wait in RETRY_SECONDS:
             try:
                 with reporting_failure(self, verb):
-                    return attempt()
+                    return action()
             except StorageError as error:
                 if not may_pass(error):
                     raise
             time.sleep(wait)
         with reporting_failure(self, verb):
-            return attempt()
+            return action()
 
 
 def may_pass(error: StorageError) -> bool:
@@ -169,7 +170,7 @@ def each(function: Callable[[Any], T], items: list[Any]) -> list[T]:
 def reporting_failure(where: Location, verb: str = "write") -> Iterator[None]:
     try:
         yield
-    except StorageError:
+    except (StorageError, InputError):
         raise
     # TensorStore raises ValueError, and gcsfs errors of its own and of its HTTP clients.
     except Exception as error:

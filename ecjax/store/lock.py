@@ -26,6 +26,7 @@ from ecjax.store.folder import Folder
 RENEWAL_SECONDS = 2.0
 PATIENCE_SECONDS = 15.0
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 
 
 @contextlib.contextmanager
@@ -44,21 +45,26 @@ def hold(folder: Folder) -> Iterator[Callable[[], None]]:
 
 def _lock(folder: Folder, lease: Location, stack: contextlib.ExitStack) -> bool:
     """Take the kernel's lock, if the file system has one."""
-    try:
-        Path(folder.path).mkdir(parents=True, exist_ok=True)
-        # A soft lock would outlive a crash.
-        lock = filelock.FileLock(Path(folder.path, ".lock"), timeout=0, fallback_to_soft=False)
-        stack.enter_context(lock)
-    except filelock.Timeout:
-        raise _in_use(folder, _read(lease)) from None
-    except OSError as error:
-        if error.errno in NO_LOCKS:
-            return False
-        kind = StorageError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
-        raise kind(
-            f"cannot write to {folder.name}: {error.strerror}; choose another folder"
-        ) from None
-    return True
+
+    def take() -> bool:
+        try:
+            Path(folder.path).mkdir(parents=True, exist_ok=True)
+            # A soft lock would outlive a crash.
+            lock = filelock.FileLock(Path(folder.path, ".lock"), timeout=0, fallback_to_soft=False)
+            stack.enter_context(lock)
+        except filelock.Timeout:
+            raise _in_use(folder, _read(lease)) from None
+        except OSError as error:
+            if error.errno in NO_LOCKS:
+                return False
+            if error.errno not in WRONG_PLACE:
+                raise
+            raise InputError(
+                f"cannot write to {folder.name}: {error.strerror}; choose another folder"
+            ) from None
+        return True
+
+    return folder.path.attempt("write", take)
 
 
 def _outwait(folder: Folder, path: Location, found: dict[str, Any]) -> None:

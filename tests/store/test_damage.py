@@ -200,3 +200,20 @@ def test_a_save_that_orbax_spoils_after_a_passing_error_is_made_again(monkeypatc
     arrays.write(Location.of("state"), {"weights": np.arange(3.0)})
     assert struck
     assert arrays.read(Location.of("state"))["weights"].tolist() == [0, 1, 2]
+
+
+def test_an_error_in_taking_the_lock_is_outwaited_and_is_no_bad_input(monkeypatch):
+    flock, errors = fcntl.flock, [OSError(errno.EIO, "Input/output error")] * 3
+
+    def fail_at_first(*arguments):
+        if errors:
+            raise errors.pop()
+        flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", fail_at_first)
+    monkeypatch.setattr(files, "RETRY_SECONDS", (0,))
+    with pytest.raises(StorageError, match="Input/output"), lock.hold(Folder("out")):
+        pass
+    with lock.hold(Folder("out")) as check:
+        check()
+    assert not errors
