@@ -5,10 +5,13 @@ from collections.abc import Collection
 from typing import Any
 
 import flax.errors
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 
 from ecjax.errors import InputError, trying
+from ecjax.trainer import Trainer
 from ecjax.training import optimizers
 from ecjax.training.hparams import Signature
 from ecjax.training.program import Program
@@ -46,10 +49,10 @@ def try_out(static: StaticConfig, signature: Signature, swept: Collection[str]) 
             error.args = ("a traced value, such as a float setting, was used as a Python one",)
             raise
     expected = {*given} - {"agent"}
-    if static.settings.rate_schedule != "constant":
+    if is_scheduled := static.settings.rate_schedule != "constant":
         expected.add("rate_schedule")
-        if "optimizer" in given:
-            _check_follows_rate(given["optimizer"])
+    if "optimizer" in given and (is_scheduled or any(n.endswith("learning_rate") for n in swept)):
+        _check_follows_rate(given["optimizer"], is_scheduled)
     if "agent" in given:
         expected |= {*static.definition.settings, *LEFT_TO_THE_AGENT} & {*swept}
     for name in sorted(expected - watched.asked_for):
@@ -57,13 +60,23 @@ def try_out(static: StaticConfig, signature: Signature, swept: Collection[str]) 
         raise InputError(f"{agent} never asks for {name}, so it would change nothing; leave it out")
 
 
-def _check_follows_rate(optimizer: Loaded) -> None:
+def _check_follows_rate(optimizer: Loaded, is_scheduled: bool) -> None:
+    traced = jax.make_jaxpr(lambda rate: _one_step(optimizer.found(rate)))(0.1).jaxpr
+    if not any(traced.invars[0] is used for step in traced.eqns for used in step.invars):
+        raise InputError(f"{optimizer.name} ignores the rate that it is given; pass that on")
+    if not is_scheduled:
+        return
     states = [jax.tree.leaves(optimizer.found(rate).init(jnp.ones((2, 2)))) for rate in (0.1, 0.2)]
     if not all(jnp.all(first == second) for first, second in zip(*states, strict=True)):
         raise InputError(
             f"{optimizer.name} keeps its first learning rate in its state, so it would not follow "
             "rate_schedule; leave that out"
         )
+
+
+def _one_step(optimizer: optax.GradientTransformation) -> Any:
+    trainer, key, x = Trainer(nn.Dense(2), optimizer), jax.random.key(0), jnp.ones((2, 2))
+    return trainer.step(*trainer.init(key, x), key, lambda network: (network(x).sum(), None))
 
 
 def _check_noise(role: str, function: NoiseFunction, static: StaticConfig) -> None:
