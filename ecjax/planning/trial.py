@@ -34,7 +34,8 @@ def try_out(static: StaticConfig, signature: Signature, swept: Collection[str]) 
     if not given:
         return
     names = " or ".join(dict.fromkeys(each.name for each in given.values()))
-    watched = dataclasses.replace(static, asked_for=set())
+    # With testing off, `ecjax eval` may still test it.
+    watched = dataclasses.replace(static.testing(1), asked_for=set())
     with trying(names):
         try:
             program, device = Program(watched, None, signature, 1), jax.local_devices()[0]

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Any
 
 import jax
 import numpy as np
@@ -70,7 +69,8 @@ def evaluate(
         subjects = list(map(plan.seed, chosen)), learners, hparams
         step = saved.cycle(block) * trained.static.steps_per_cycle
         threads = max(hardware.cores // workers, 1)
-        testing = _testing(trained, count).program(len(chosen))
+        tested = dataclasses.replace(trained, static=trained.static.testing(count))
+        testing = tested.program(len(chosen))
         returns = testing.test_returns(trained.env, subjects, step, device, threads)
         columns = {"step": step, "test_noise": noise, "episodes": count, "test_return": returns}
         table = pd.DataFrame({"run": chosen, **columns})[: len(runs) * len(own)]
@@ -92,8 +92,3 @@ def evaluate(
 
 def _kind(group: Group) -> str:
     return "sigma" if group.static.spec.num_actions is None else "alpha"
-
-
-def _testing(group: Group, episodes: int) -> Group:
-    settings: Any = dataclasses.replace(group.static.settings, test_episodes=episodes)
-    return dataclasses.replace(group, static=dataclasses.replace(group.static, settings=settings))

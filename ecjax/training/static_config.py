@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -53,6 +53,11 @@ class StaticConfig:
     def unrolled_cycles(self) -> int:
         """For an accelerator: short cycles share the kernels of a loop's counting and copying."""
         return self.definition.unroll if self.settings.rollout == 1 else 1
+
+    def testing(self, episodes: int) -> "StaticConfig":
+        """The same, with tests of this many episodes."""
+        settings: Any = self.settings
+        return replace(self, settings=replace(settings, test_episodes=episodes))
 
     def precision(self) -> AbstractContextManager[Any]:
         """Trace the networks inside this."""
