@@ -70,10 +70,6 @@ class NumberedEndless(Numbered, Endless):
     pass
 
 
-class NumberedOneStep(Numbered, OneStep):
-    pass
-
-
 class Sharp(Probe):
     """The best action, 0.5, lies next to a steep drop."""
 
@@ -86,6 +82,13 @@ class Echo(Probe):
 
     def outcome(self, key, time, action):
         return action[0], True
+
+
+class Squared(Probe):
+    """Pays the square of the action that it receives."""
+
+    def outcome(self, key, time, action):
+        return action[0] ** 2, True
 
 
 class Uneven(Probe):

@@ -299,3 +299,14 @@ def test_a_grids_discounts_share_a_program_and_keep_their_own_rewards_and_gaps()
         generic = env.generic.step(state, np.arange(4), None)[1]
         hparams = {"the rest reward": np.float32([env.hparams["the rest reward"]])}
         np.testing.assert_array_equal(env.with_hparams(generic, hparams).reward[0], wanted)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_noise_on_the_choice_falls_in_a_line_and_adds_to_sigma():
+    settings = {"env": probes.Squared(probes.box()), "criterion": "surrogate", "seeds": 1}
+    settings |= {"num_envs": 4000, "rollout": 1, "steps": 20_000, "log_every": 4000, "hidden": [4]}
+    settings |= {"train_episodes": 4000, "learning_starts": 10**6, "update_every": 4000}
+    settings |= {"warmup_steps": 0, "test_episodes": 0, "sigma": 0.1, "explore_sigma": 0.25}
+    rows = train("out", **settings, explore_sigma_steps=12_000, explore_sigma_final=0.1).metrics
+    wanted = 0.1**2 + np.array([0.25, 0.2, 0.15, 0.1, 0.1]) ** 2
+    np.testing.assert_allclose(rows["train_return"], wanted, rtol=0.07)
