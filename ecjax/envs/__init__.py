@@ -74,6 +74,8 @@ def _from_object(name: str, source: Any, *options: Any) -> Env:
     from ecjax.envs.gymnax_env import GymnaxEnv
 
     made = source() if callable(source) else source
+    if isinstance(made, JaxEnv) and type(made).__module__.startswith("ecjax."):
+        return made
     env, params = made if isinstance(made, tuple) else (made, None)
     if hasattr(env, "default_params"):
         params = env.default_params if params is None else params

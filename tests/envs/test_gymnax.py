@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ecjax import envs
+from tests import probes
 
 
 def test_the_final_observation_is_the_state_reached():
@@ -23,6 +24,15 @@ def test_the_final_observation_is_the_state_reached():
     assert (steps.ended & ~steps.terminated).any()
     assert np.abs(steps.obs[steps.ended]).max() <= 0.05
     np.testing.assert_array_equal(steps.obs[~steps.ended], steps.final_obs[~steps.ended])
+
+
+def test_a_termination_at_the_time_limit_is_a_termination():
+    env, keys = (
+        envs.make("python/one", {"python/one": probes.OneStep()}),
+        jax.random.split(jax.random.key(0), 2),
+    )
+    _, step = env.step(env.reset(keys)[0], jnp.zeros(2, jnp.int32), keys)
+    assert step.terminated.all()
 
 
 @pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])

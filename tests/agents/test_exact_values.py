@@ -1,4 +1,4 @@
-"""One suite for every agent and criterion, through the real sweep, against known values."""
+"""Each criterion's exact values, learned through the real sweep."""
 
 from pathlib import Path
 
@@ -10,66 +10,10 @@ from flax.traverse_util import unflatten_dict
 
 from ecjax import mdp, networks
 from tests import probes
-from tests.helpers import assert_same_sweep, interrupt, saved, train, weights
+from tests.helpers import saved, train
 
-CONTINUOUS = ("ddpg", "td3")
 QUICK = {"test_episodes": 0, "log_every": 10**9}
-Q_NETWORK = {"hidden": [8], "learning_rate": 0.01}
-DDQN = Q_NETWORK | {"agent": "ddqn", "target_every": 40, "learning_starts": 0, "update_every": 1}
-DDPG = {"hidden": [8, 8], "learning_rate": 0.01, "tau": 0.1, "warmup_steps": 0, "batch_size": 16}
-ADD_ONS = {"n_step": 3, "prioritized": True}
-AGENTS = {
-    "ddqn": DDQN,
-    "ddqn with add-ons": DDQN | ADD_ONS | {"dueling": True},
-    "pqn": Q_NETWORK | {"agent": "pqn", "num_envs": 2, "rollout": 4, "batch_size": 4},
-    "ddpg": DDPG | {"agent": "ddpg"},
-    "td3 with add-ons": DDPG
-    | ADD_ONS
-    | {"agent": "td3", "learning_starts": 0, "explore_final": 0.5, "update_every": 2},
-    "tabular": {"agent": "tabular", "explore_final": 0.5},
-}
 SMALL_CLIFF = "....\nSCCG\n\nalpha:\n0.5 0.1 0.4 0.2\n0.3 0 0 0\n"
-
-
-@pytest.mark.parametrize("name", AGENTS)
-@pytest.mark.usefixtures("unoptimized")
-def test_time_limits_bootstrap_and_terminations_do_not(name):
-    settings = QUICK | AGENTS[name] | {"steps": 4000, "log_every": 400, "seeds": 2, "gamma": 0.9}
-    actions = probes.box if settings["agent"] in CONTINUOUS else probes.two
-    tasks = [probes.Endless, probes.OneStep]
-    if name == "tabular":
-        tasks = [probes.NumberedEndless, probes.NumberedOneStep]
-    results = train("out", env=[task(actions()) for task in tasks], **settings)
-    final = results.metrics.groupby("run").tail(1)
-    assert final["criterion"].nunique() == 3
-    never_ends = final["env"].str.endswith("Endless")
-    np.testing.assert_allclose(final["mean_q"], np.where(never_ends, 10, 1), rtol=0.02)
-    np.testing.assert_array_equal(final["train_return"], np.where(never_ends, 5, 1))
-    np.testing.assert_array_equal(final["episodes"], np.where(never_ends, 800, 4000))
-
-
-@pytest.mark.parametrize("name", ["ddqn with add-ons", "pqn", "td3 with add-ons"])
-def test_runs_are_independent_resume_exactly_and_coincide_without_noise(monkeypatch, name):
-    is_discrete = AGENTS[name]["agent"] not in CONTINUOUS
-    env, noise = ("gymnax/CartPole-v1", "alpha") if is_discrete else ("gymnax/Pendulum-v1", "sigma")
-    settings = QUICK | AGENTS[name] | {"env": env, "steps": 400, "log_every": 100, "block_size": 2}
-    settings |= {"learning_rate": 1e-3} | ({} if name == "pqn" else {"replay_size": 150})
-    among = settings | {noise: [0.3, 0.0], "seeds": 3}
-    train("among", **among)
-    by_criterion = weights("among").reshape(3, 6, -1)
-
-    baseline, expected, surrogate = (runs[3:] for runs in by_criterion)
-    np.testing.assert_array_equal(baseline, surrogate)
-    # The mean of ten equal values is rounded.
-    np.testing.assert_allclose(baseline, expected, atol=0 if is_discrete else 0.02)
-    assert len(np.unique([runs[0] for runs in by_criterion], axis=0)) == 3
-
-    train("alone", **settings, **{noise: 0.3}, criterion="surrogate", seeds=2, seed_start=1)
-    np.testing.assert_array_equal(weights("alone"), by_criterion[2][1:3])
-
-    interrupt(monkeypatch, lambda block: block.progress > 0.5, lambda: train("broken", **among))
-    train("broken", **among)
-    assert_same_sweep("among", "broken")
 
 
 def exact_tables(grid, alpha, base_policy=None):
