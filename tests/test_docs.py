@@ -1,6 +1,9 @@
+import doctest
+import importlib
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
 from ecjax.config import parse
@@ -36,3 +39,15 @@ def test_the_example_files_plan(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([\w./-]+)[)#]", page.read_text(encoding="utf-8"))
     assert [link for link in links if not Path(page.parent, link).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "file",
+    [f for f in sorted(ROOT.glob("ecjax/**/*.py")) if ">>>" in f.read_text(encoding="utf-8")],
+    ids=lambda file: file.stem,
+)
+def test_the_examples_in_docstrings_run(file):
+    name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    module = importlib.import_module(name)
+    failed, attempted = doctest.testmod(module, extraglobs={"jax": jax})
+    assert attempted and not failed

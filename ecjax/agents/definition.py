@@ -40,6 +40,11 @@ class Setup:
     optimizer: Callable[..., optax.GradientTransformation]
     """`optimizer(learning_rate)` is the sweep's optimiser, with its schedule and clipping."""
 
+    def target_noise(self, obs: Array) -> tuple[Any, ...]:
+        """What the criterion's bootstrap assumes in these states: (α, π0), or (σ,)."""
+        level = self.criterion.target_noise(base.at(self.noise, obs))
+        return (level, base.at(self.base_policy, obs)) if self.spec.num_actions else (level,)
+
     def acting(self, policy: Callable[[Any, Array], Array]) -> Callable[..., Action]:
         """The usual `act`, which explores around `policy(state, obs)` and then adds the noise."""
 
