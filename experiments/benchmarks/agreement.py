@@ -33,6 +33,7 @@ ONE_UPDATE = {
     "ddpg": REPLAYING | {"env": "gymnax/Pendulum-v1"},
     # Two, so that the actor moves.
     "td3": REPLAYING | {"env": "gymnax/Pendulum-v1", "update_every": 2},
+    "sac": REPLAYING | {"env": "gymnax/Pendulum-v1"},
     # Enough steps to meet a reward.
     "tabular": {"env": "grid/cliff", "steps": 64},
 }

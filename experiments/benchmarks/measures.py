@@ -58,6 +58,9 @@ def operations_per_step(file: Path) -> float:
     learning = 3 * forward - layers[0]
     if settings["agent"] == "ddqn":
         per_row = learning + 2 * forward
+    elif settings["agent"] == "sac":
+        # Three networks learn and three give the target. The actor's gradient crosses both critics.
+        per_row = 3 * learning + 3 * forward + 4 * forward
     else:
         # A critic costs about what the actor does. A delayed actor needs a fresh pass of one.
         critics, period = 1 + settings.get("twin_critics", False), settings.get("actor_period", 1)

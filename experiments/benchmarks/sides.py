@@ -14,7 +14,8 @@ HERE = Path(__file__).resolve().parent
 PEERS = {
     "small": ("rejax", "rejax_agents"),
     "minatar": ("plain", "flashbax_dqn"),
-    "mujoco": ("sbx", "sbx_ddpg"),
+    "mujoco": ("sbx", "sbx_agents"),
+    "sac": ("sbx", "sbx_agents"),
     "atari": ("sb3", "sb3_dqn"),
     "mjx": ("plain", "flashbax_ddpg"),
     "td3": ("rejax", "rejax_agents"),

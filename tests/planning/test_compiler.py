@@ -93,6 +93,7 @@ FUSED = {
     "expected ddpg": (PENDULUM | {"criterion": "expected"}, 20, 64),
     "td3": (PENDULUM | {"agent": "td3"}, 20, 71),
     "td3 with add-ons": (PLAIN_TD3 | ADD_ONS | {"action_at_input": True}, 22, 49),
+    "sac": (PENDULUM | {"agent": "sac"}, 22, 101),
     "an update every fourth step": (CARTPOLE | {"num_envs": 1}, 29, 42),
     "ddpg's, every other step": (PENDULUM | {"rollout": 1, "layer_norm": False}, 18, 45),
     "a delay across cycles": (PLAIN_TD3 | {"rollout": 1}, 18, 51),

@@ -1,14 +1,14 @@
-"""SBX's DDPG on Gymnasium. It takes runs one after another, so one run gives its rate."""
+"""SBX's DDPG or SAC on Gymnasium. It takes runs one after another, so one run gives its rate."""
 
 import numpy as np
 import timing
-from sbx import DDPG
+from sbx import DDPG, SAC
 from stable_baselines3.common.noise import NormalActionNoise
 
 STEPS = 500
 
 settings, _ = timing.workload()
-model = DDPG(
+model = (SAC if settings.get("agent") == "sac" else DDPG)(
     "MlpPolicy",
     settings["env"].removeprefix("envpool/"),
     policy_kwargs={"net_arch": settings["hidden"]},
