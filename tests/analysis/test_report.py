@@ -147,6 +147,6 @@ def test_the_table_files_have_the_papers_settings(name, runs):
     for variant in plan.variants:
         settings = {k: np.array(v).tolist() for k, v in variant.settings.items()}
         found = paper.deviations(
-            paper.task_of(settings), settings, settings["steps"], plan.seeds.seeds
+            paper.task_of(settings), plan.declared, settings, settings["steps"], plan.seeds.seeds
         )
         assert [text for text in found if " = " in text or "length" in text] == []

@@ -34,8 +34,11 @@ def saved_cycles(folder):
 
 
 @pytest.mark.parametrize("name", ["HUP", "QUIT", "USR1", "USR2", "XCPU", "ALRM"])
-def test_each_signal_saves(monkeypatch, name):
+def test_each_signal_saves(monkeypatch, request, name):
     number = signal.Signals[f"SIG{name}"]
+    # Under nohup or `&`, the tests inherit that some signals are ignored.
+    inherited = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
     train_small("unbroken")
     stop = interrupt(monkeypatch, lambda b: b.progress > 0.5, lambda: train_small("out"), number)
     assert stop.signal_number == number
