@@ -1,6 +1,5 @@
 """What agents that act by a Q network share."""
 
-from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
@@ -57,7 +56,11 @@ def arguments(setup: Setup, conv_norm: bool = False) -> dict[str, Any]:
     settings, count = setup.settings, setup.spec.num_actions
     assert count is not None
     layers = settings.hidden, settings.conv, settings.layer_norm, conv_norm, settings.dueling
-    loss: Callable[[Array], Any] = optax.huber_loss if settings.loss == "huber" else jnp.square
+
+    def loss(error: Array) -> Array:
+        # The setting is read only here, so that it is refused beside an objective that replaces it.
+        return optax.huber_loss(error) if settings.loss == "huber" else jnp.square(error)
+
     return {
         "network": setup.network(networks.QNetwork(count, *layers)),
         "optimizer": setup.optimizer(settings.learning_rate),

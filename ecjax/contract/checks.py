@@ -15,7 +15,9 @@ from ecjax.analysis import report
 from ecjax.config import parse
 from ecjax.contract import rooms
 from ecjax.errors import InputError, suggest
-from ecjax.planning import loading
+from ecjax.planning import layout, loading
+from ecjax.planning.plan import make_plan
+from ecjax.planning.trial import UnusedSettingsError
 from ecjax.runtime import launch
 from ecjax.store.folder import Folder
 
@@ -48,7 +50,9 @@ class _Subject:
             quick |= FOR_NETWORKS | (FOR_REPLAY if own.learns_from == "replay" else FOR_ROLLOUTS)
         quick |= {"steps": LONG, "test_episodes": 4, "block_size": SEEDS}
         fixed = {"agent": agent, "env": self.task, "gamma": rooms.GAMMA, "seeds": SEEDS}
-        self._settings = quick | settings | fixed | {self.noise: self.level}
+        fixed |= {self.noise: self.level}
+        self.unused = _unused(quick | settings | fixed)
+        self._settings = {n: v for n, v in quick.items() if n not in self.unused} | settings | fixed
         self.code = {n: value for n, value in self._settings.items() if n in parse.TAKES_OBJECTS}
 
     def train(self, name: str, **changes: Any) -> api.Results:
@@ -165,7 +169,8 @@ def metrics_are_reported(subject: _Subject) -> None:
 
 def weights_can_start_a_sweep(subject: _Subject) -> None:
     _require(subject.definition.weights, "it names no `weights`; name them, or skip this check")
-    frozen = {n: 1e-20 for n in subject.definition.all_settings if n.endswith("learning_rate")}
+    rates = (name for name in subject.definition.all_settings if name.endswith("learning_rate"))
+    frozen = {name: 1e-20 for name in rates if name not in subject.unused}
     started = subject.train_briefly("started", init_from=subject.trained, **frozen)
     obs = subject.task.observations
     before, after = (results.policy(0)(obs) for results in (subject.trained, started))
@@ -213,6 +218,15 @@ def check(agent: Definition | str, *, skip: Collection[str] = (), **settings: An
             except AssertionError as error:
                 failures.append(f"{name}: {error}")
     _require(not failures, "\n".join(failures))
+
+
+def _unused(settings: dict[str, Any]) -> list[str]:
+    """An agent with a fixed network, say, has no use for `hidden`."""
+    try:
+        layout.find_groups(make_plan(parse.from_table(settings)))
+    except UnusedSettingsError as error:
+        return error.names
+    return []
 
 
 def _same_run(first: api.Results, run: int, second: api.Results, other: int) -> bool:

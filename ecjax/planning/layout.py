@@ -14,10 +14,11 @@ from ecjax.compiling import side_by_side
 from ecjax.config.settings import Schedule, section_of
 from ecjax.envs import JaxEnv
 from ecjax.errors import InputError
-from ecjax.planning import loading, memory, trial
+from ecjax.planning import loading, memory
 from ecjax.planning.hardware import Hardware
 from ecjax.planning.memory import Footprint, Need
 from ecjax.planning.plan import Plan, Variant
+from ecjax.planning.trial import Trial
 from ecjax.training.cadence import Bout, Cadence
 from ecjax.training.hparams import Signature, signature
 from ecjax.training.program import Call, Program, program_for
@@ -123,7 +124,7 @@ def find_groups(plan: Plan) -> dict[int, Group]:
     """The group of each run, once its task and the user's code have passed a short trial."""
     for env in dict.fromkeys(variant.env for variant in plan.variants):
         env.try_out()
-    loader = loading.Loader(plan.config.objects)
+    loader, trial = loading.Loader(plan.config.objects), Trial()
     known: dict[Group, Group] = {}
 
     def group_of(variant: Variant) -> Group:
@@ -131,11 +132,11 @@ def find_groups(plan: Plan) -> dict[int, Group]:
         static = loader.static(variant.agent, settings, env.spec)
         schedule = section_of(Schedule, settings)
         group = Group(static, env.generic, signature(variant.hparams), schedule)
-        if group not in known:
-            trial.try_out(static, group.hparams, set(plan.axes).intersection(settings))
+        trial.add(variant, static, group.hparams)
         return known.setdefault(group, group)
 
     by_variant = [group_of(variant) for variant in plan.variants]
+    trial.finish()
     return {run: by_variant[plan.seeds.variant_of(run)] for run in plan.runs}
 
 

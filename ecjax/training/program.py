@@ -102,9 +102,12 @@ class Program:
     @functools.cached_property
     def abstract_state(self) -> State:
         """The state's shapes, found without compiling or allocating."""
-        device, seeds = jax.local_devices()[0], self._per_run((), np.int32)
-        state = self.init.trace(device, seeds, self._hparams).out_info
+        _, init, device, (seeds, hparams) = self.init_call(jax.local_devices()[0])
+        state = init.trace(device, seeds, hparams).out_info
         return state._replace(memory=self.init_memory.trace(device, seeds).out_info)
+
+    def init_call(self, device: Any) -> Call:
+        return Call("init", self.init, device, (self._per_run((), np.int32), self._hparams))
 
     def chunk_call(self, device: Any, chunk: Chunk | None) -> Call:
         inputs = self.abstract_state, self._hparams

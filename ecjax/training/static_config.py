@@ -141,7 +141,7 @@ class StaticConfig:
     def _network(
         self, moments: normalizer.Moments | None, default: Network, setting: str = "network"
     ) -> PureNetwork:
-        self.asked_for.add(setting)
+        self.asked_for.update((setting, "normalize_obs"))
         given = self.user._asdict().get(setting)
         network, encode = (
             adapt(given.found if given else default),

@@ -4,8 +4,10 @@ import dataclasses
 import re
 from pathlib import Path
 
+import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import ecjax
@@ -131,9 +133,24 @@ SLIPS = {
         with_objective(lambda t, s: (s.wieght * t.error, {}), **OWN),
         {},
     ),
-    "never asks for weight": (
-        with_objective(lambda t, _: (t.error, {}), **OWN),
+    "never uses weight": (with_objective(lambda t, _: (t.error, {}), **OWN), {"weight": 2}),
+    "never uses weight, so": (
+        with_objective(lambda t, s: ([t.error, s.weight][0], {}), **OWN),
         {"weight": [1, 2]},
+    ),
+    "never uses hidden or normalize_obs": (
+        agents.DDQN.derive(
+            "changed",
+            lambda setup: agents.ddqn(
+                nn.Dense(2), optax.sgd(0.1), criterion=setup.criterion, alpha=setup.noise
+            ),
+        ),
+        {"normalize_obs": True},
+    ),
+    "never uses loss": (SCALED, {"loss": "huber"}),
+    "never uses gamma": (
+        agents.DDQN.derive("changed", lambda setup: agents.DDQN.build(setup, gamma=0.9)),
+        {"gamma": [0.9, 0.99]},
     ),
     "unknown setting 'scael'; did you mean scale": (SCALED, {"scael": 2}),
     "scale = 'big' is not allowed": (SCALED, {"scale": "big"}),
@@ -152,6 +169,33 @@ def test_a_slip_is_refused_in_one_line(message):
         train_small("out", agent=agent, **settings)
     assert "\n" not in str(refusal.value)
     assert not Path("out").exists()
+
+
+def test_a_setting_may_matter_in_only_some_runs():
+    own = OWN["settings"] | {"weighted": agents.Setting("Use the weight.", False)}
+    agent = with_objective(
+        lambda t, s: (t.error * (s.weight if s.weighted else 1), {}), settings=own
+    )
+    sweep = SMALL | {"agent": agent, "weighted": [False, True], "weight": [1, 2]}
+    assert len(set(layout.find_groups(make_plan(parse.from_table(sweep))).values())) == 2
+
+
+CONTINUOUS = {"env": "gymnax/Pendulum-v1", "tau": 0.1, "actor_learning_rate": 0.1}
+ALL_CHANGED = {
+    "ddqn": {"loss": "huber", "target_every": 7, "dueling": True, "surrogate_label": "greedy"},
+    "pqn": {"loss": "huber", "trace_decay": 0.1, "epochs": 3, "rate_schedule": "linear"},
+    "td3": CONTINUOUS | {"smoothing_clip": 0.1, "weight_penalty": 0.1, "optimizer": "sgd"},
+    "sac": CONTINUOUS | {"first_temperature": 0.1, "target_entropy": 0.1, "max_grad_norm": 1},
+    "tabular": {"env": "grid/cliff", "learning_rate": 0.3},
+}
+
+
+@pytest.mark.parametrize("name", ALL_CHANGED)
+def test_settings_that_are_used_are_not_refused(name):
+    built_in = agents.BUILT_IN[name]
+    sweep = {"env": "gymnax/CartPole-v1", "criterion": "surrogate", "seeds": 1, "gamma": 0.5}
+    sweep |= ALL_CHANGED[name] | {"agent": built_in.derive("same", built_in.build)}
+    assert len(layout.find_groups(make_plan(parse.from_table(sweep)))) == 1
 
 
 @pytest.mark.parametrize("definition", [agents.TD3, agents.SAC], ids=repr)

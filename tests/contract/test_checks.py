@@ -2,7 +2,9 @@
 
 import itertools
 
+import flax.linen as nn
 import jax.numpy as jnp
+import optax
 import pytest
 
 import ecjax
@@ -81,6 +83,16 @@ def test_divergence_is_a_failure_like_any_other():
         return agents.TABULAR.build(setup, step_size=jnp.inf)
 
     assert failures(build, "resuming_is_exact", "runs_are_independent")[0] == "runs_are_independent"
+
+
+def test_an_agent_need_not_use_the_settings_that_the_checks_change():
+    def build(setup):
+        network, optimizer = setup.network(nn.Dense(2)), optax.sgd(0.1)
+        own = {"criterion": setup.criterion, "alpha": setup.noise, "gamma": setup.settings.gamma}
+        return agents.ddqn(network, optimizer, **own)
+
+    agent = agents.Definition("linear", build, actions="discrete")
+    contract.check(agent, skip=list(contract.CHECKS)[4:])
 
 
 def test_an_unknown_check_is_refused():
