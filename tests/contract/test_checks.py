@@ -22,7 +22,9 @@ UNCUT = {"skip": ["each_criterion_learns_its_own_values"]}
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, OWN.get(name, {})) for name in agents.BUILT_IN),
+        *((name, OWN.get(name, {})) for name in agents.BUILT_IN if name != "ddpg"),
+        # td3 runs the same code.
+        pytest.param("ddpg", {}, marks=pytest.mark.slow),
         pytest.param("ddqn", ADD_ONS | {"dueling": True}, marks=pytest.mark.slow),
         pytest.param("td3", ADD_ONS | UNCUT, marks=pytest.mark.slow),
         pytest.param("sac", ADD_ONS | UNCUT | OWN["sac"], marks=pytest.mark.slow),

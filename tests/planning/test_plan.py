@@ -89,7 +89,13 @@ def test_the_defaults_for_bodies_are_the_papers_settings():
     assert {name: settings[name] for name in paper} == paper
 
 
-@pytest.mark.parametrize("file", EXPERIMENTS, ids=lambda f: f.stem)
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(f, marks=[pytest.mark.slow] * ("brax" in f.stem), id=f.stem)
+        for f in EXPERIMENTS
+    ],
+)
 def test_every_experiment_file_plans(file):
     # A card works on two blocks at a time.
     waves = {

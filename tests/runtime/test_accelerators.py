@@ -133,6 +133,7 @@ sys.exit(status)
 """
 
 
+@pytest.mark.slow
 def test_whole_groups_go_to_whole_devices_which_are_named():
     settings = {k: v for k, v in SHORT.items() if k != "block_size"} | {"batch_size": [16, 32]}
     settings |= {"num_envs": 100, "learning_starts": 0}

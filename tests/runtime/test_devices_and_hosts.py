@@ -36,6 +36,7 @@ def on_devices(count, *args):
     return finish(start(*args, env={"JAX_NUM_CPU_DEVICES": str(count)}))
 
 
+@pytest.mark.slow
 def test_seven_runs_agree_on_any_number_of_devices_and_resume_on_another():
     train("on1", **SEVEN)
     for count in (2, 4):
