@@ -34,7 +34,7 @@ def git_url():
     return f"git+{Path('repository').resolve().as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_a_sweep(source):
     run(*PIP, "install", *OFFLINE, "--target", "site", source())
     site = Path("site").resolve()

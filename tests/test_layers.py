@@ -111,6 +111,7 @@ def test_layer_norm_equals_flaxs():
     ],
     ids=["q", "actor", "critic"],
 )
+@pytest.mark.slow
 def test_forward_and_second_derivatives_of_the_networks_equal_the_plain_ones(network, shapes):
     inputs = [np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in shapes]
 

@@ -124,6 +124,7 @@ def test_exact_gaps_in_the_metrics(cliff, float64):
     np.testing.assert_allclose(results.metrics["gap_greedy"], 0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_conscious_ddpg_keeps_away_from_the_drop():
     results = train(
         "out",

@@ -198,7 +198,9 @@ def test_settings_that_are_used_are_not_refused(name):
     assert len(layout.find_groups(make_plan(parse.from_table(sweep)))) == 1
 
 
-@pytest.mark.parametrize("definition", [agents.TD3, agents.SAC], ids=repr)
+@pytest.mark.parametrize(
+    "definition", [pytest.param(agents.TD3, marks=pytest.mark.slow), agents.SAC], ids=repr
+)
 def test_the_objectives_of_actor_and_critics_are_what_they_descend(definition):
     def build(setup):
         return definition.build(

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 
 # SAC's entropy bonus is meant to change its values.
 OWN = {"sac": {"first_temperature": 1e-3}}
+SLOW = "ddpg", "sac"
 ADD_ONS = {"n_step": 3, "prioritized": True}
 # Continuous returns cannot be cut, so their baseline is partly conscious.
 UNCUT = {"skip": ["each_criterion_learns_its_own_values"]}
@@ -22,9 +23,8 @@ UNCUT = {"skip": ["each_criterion_learns_its_own_values"]}
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, OWN.get(name, {})) for name in agents.BUILT_IN if name != "ddpg"),
-        # td3 runs the same code.
-        pytest.param("ddpg", {}, marks=pytest.mark.slow),
+        *((name, OWN.get(name, {})) for name in agents.BUILT_IN if name not in SLOW),
+        *(pytest.param(name, OWN.get(name, {}), marks=pytest.mark.slow) for name in SLOW),
         pytest.param("ddqn", ADD_ONS | {"dueling": True}, marks=pytest.mark.slow),
         pytest.param("td3", ADD_ONS | UNCUT, marks=pytest.mark.slow),
         pytest.param("sac", ADD_ONS | UNCUT | OWN["sac"], marks=pytest.mark.slow),

@@ -129,6 +129,7 @@ def test_a_nan_step_is_counted_and_kept_out_of_learning():
     np.testing.assert_array_equal(weights("calm")[0], weights("out")[0])
 
 
+@pytest.mark.slow
 def test_the_other_back_ends_and_the_action_bounds():
     for backend in ("generalized", "spring"):
         env = envs.make("brax/inverted_pendulum", backend=backend)
@@ -139,6 +140,7 @@ def test_the_other_back_ends_and_the_action_bounds():
         assert (env.spec.action_low, env.spec.action_high) == ((-1,), (1,))
 
 
+@pytest.mark.slow
 def test_the_swimmer_is_held_back_by_its_fluid():
     env, keys = envs.make("brax/swimmer"), jax.random.split(jax.random.key(0), 1)
 
@@ -199,6 +201,7 @@ def test_an_mjx_sweep_compiles_once_and_resumes_bit_identical():
     assert " mjx" in " ".join(str(results).split())
 
 
+@pytest.mark.slow
 def test_mjx_stops_its_line_search_early_on_a_cpu_and_moves_the_same():
     env = envs.make("brax/inverted_pendulum")
     bare = brax_envs.get_environment("inverted_pendulum", backend="mjx")

@@ -156,6 +156,7 @@ def test_limit_5_and_three_episodes_give_15_real_transitions():
     assert np.abs(next_obs.view(np.float32) - obs.view(np.float32))[:, :2].max() < 0.25
 
 
+@pytest.mark.slow
 def test_runs_in_one_pool_do_not_touch_each_other():
     settings = {"env": "envpool/InvertedPendulum-v4", "criterion": "surrogate", "hidden": [8, 8]}
     settings |= {"steps": 600, "replay_size": 600, "block_size": 2, "log_every": 300}

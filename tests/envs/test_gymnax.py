@@ -35,6 +35,7 @@ def test_a_termination_at_the_time_limit_is_a_termination():
 
 
 @pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
+@pytest.mark.slow
 def test_minatar_cells_fit_in_a_bool(game):
     env, params = gymnax.make(f"{game}-MinAtar")
 

@@ -54,10 +54,13 @@ CASES = {
     "host simulators": TD3 | {"env": "envpool/Pendulum-v1", "rollout": 5},
     "overlap": SHORT | {"env": "envpool/CartPole-v1", "overlap": True, "update_every": 3},
 }
+SLOW = {"a delay across cycles", "no short pattern", "brax"}
 
 
 @pytest.mark.usefixtures("unoptimized")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in CASES]
+)
 def test_an_accelerator_learns_what_a_cpu_does(as_accelerator, name):
     on_cpu = train("cpu", **CASES[name]).metrics
     as_accelerator()

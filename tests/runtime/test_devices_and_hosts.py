@@ -50,6 +50,7 @@ def test_seven_runs_agree_on_any_number_of_devices_and_resume_on_another():
     np.testing.assert_array_equal(weights("on4"), weights("unbroken"))
 
 
+@pytest.mark.slow
 def test_replay_on_another_device_than_the_learner():
     settings = SMALL | {"env": "envpool/CartPole-v1", "replay_location": "host", "overlap": True}
     on_devices(2, "train", *flags(settings), "--out", "apart")
@@ -73,6 +74,7 @@ def after_a_new_checkpoint(settings, out):
     return hosts
 
 
+@pytest.mark.slow
 def test_two_hosts_give_each_run_once_through_a_signal_and_a_failure_of_one():
     first, second = after_a_new_checkpoint(LONG, "out")
     second.send_signal(signal.SIGTERM)

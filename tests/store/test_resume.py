@@ -161,6 +161,7 @@ def test_a_damaged_checkpoint_falls_back_and_saving_goes_on(capsys, damage):
     assert_same_sweep("unbroken", "out")
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays_good():
     train_small("unbroken")
     train_small("out", steps=400)
@@ -174,6 +175,7 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays_good():
     assert_same_sweep("unbroken", "out")
 
 
+@pytest.mark.slow
 def test_real_processes_survive_signals_and_keep_each_other_out():
     command = ["train", *flags(LONG), "--out", "out"]
     for number in (signal.SIGINT, signal.SIGTERM):
