@@ -3,7 +3,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnax.environments import spaces
 
 from ecjax import envs
 from tests import probes
@@ -28,7 +27,7 @@ def test_the_final_observation_is_the_state_reached():
 
 
 def test_a_termination_at_the_time_limit_is_a_termination():
-    env = envs.make("python/one", {"python/one": probes.OneStep(spaces.Discrete(2))})
+    env = envs.make("python/one", {"python/one": probes.OneStep(probes.two())})
     keys = jax.random.split(jax.random.key(0), 2)
     _, step = env.step(env.reset(keys)[0], jnp.zeros(2, jnp.int32), keys)
     assert step.terminated.all()
