@@ -33,6 +33,8 @@ class TimeStep(NamedTuple):
     """What the episode's return adds up: the reward before any clipping."""
     valid: Any = None
     """False where the simulator broke down. None if it cannot."""
+    info: Mapping[str, Any] | None = None
+    """Float32 numbers for each of the task's `tracked` keys."""
 
 
 class Env(abc.ABC):
@@ -43,6 +45,8 @@ class Env(abc.ABC):
     """The objects that define the task, if it may be edited while keeping its name."""
     first_steps: str | None = None
     """A summary of the trial, if it shows parameters that `users_code` does not hold."""
+    tracked: tuple[str, ...] = ()
+    """The keys of its `info` that are counted."""
     can_render = False
     alpha_map: np.ndarray | None = None
     """A noise level per state, if the task comes with one."""
