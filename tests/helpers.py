@@ -24,6 +24,7 @@ from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 # Most tests share these shapes, and so one compiled program.
 SMALL = {
@@ -119,7 +120,7 @@ def flags(settings):
 
 def start(*args, env=None):
     """The real command in a process of its own."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    environment = os.environ | {"PYTHONPATH": PYTHONPATH} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "ecjax", *map(str, args)]
     return subprocess.Popen(command, env=environment, **pipes)

@@ -15,13 +15,12 @@ import pytest
 
 import ecjax
 from ecjax import InputError, cli
-from ecjax.envs.envpool_env import EnvpoolPool
 from ecjax.planning import hardware
 from ecjax.runtime.block import Block
 from ecjax.runtime.host_stages import HostStages
 from tests import probes
 from tests.helpers import (
-    ROOT,
+    PYTHONPATH,
     SMALL,
     assert_same_sweep,
     flags,
@@ -96,6 +95,8 @@ def test_the_next_chunk_is_queued_before_metrics_are_read_and_a_stop_loses_no_ro
 @pytest.mark.parametrize("batch_size", [[32], [16, 32]], ids=["one group", "two groups"])
 @pytest.mark.usefixtures("unoptimized")
 def test_one_block_emulates_while_another_learns(as_accelerator, monkeypatch, batch_size):
+    from ecjax.envs.envpool_env import EnvpoolPool
+
     as_accelerator()
     # Neither gets past this point unless the other is at its own.
     meeting, first = threading.Barrier(2, timeout=60), {}
@@ -140,9 +141,10 @@ sys.exit(status)
 def test_whole_groups_go_to_whole_devices_which_are_named():
     settings = {k: v for k, v in SHORT.items() if k != "block_size"} | {"batch_size": [16, 32]}
     settings |= {"num_envs": 100, "learning_starts": 0}
+    two_cpus = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
         [sys.executable, "-c", ON_TWO_CARDS, "train", *flags(settings), "--out", "out"],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "PYTHONPATH": ROOT},
+        env=os.environ | two_cpus | {"PYTHONPATH": PYTHONPATH},
         capture_output=True,
         text=True,
     )
