@@ -39,6 +39,11 @@ class Case(NamedTuple):
     toy_changes: dict[str, Any]
     ours: str = "ecjax_block"
 
+    @property
+    def peer(self) -> tuple[str, str]:
+        """Where the peer is installed, and its script."""
+        return PEERS[self.workload] if self.ours == "ecjax_block" else ("plain", self.ours)
+
 
 # Replay is small, so that all sides fit on the device at once. Its size costs neither side time.
 CASES = {
@@ -47,16 +52,18 @@ CASES = {
         "minatar", (1, 64, 2048), {"replay_size": 500, "log_every": 512}, {"hidden": [8]}
     ),
     "tabular": Case("tabular", (1, 64, 2048), {}, {"log_every": 640}),
-    "Atari learner": Case(
+    "atari-learner": Case(
         "atari", (1, 16, 256), {}, {"hidden": [8], "batch_size": 2}, "atari_learner"
     ),
-    "default MJX": Case(
+    "mjx-default": Case(
         "mjx",
         (1, 32, 2048),
         {"num_envs": 50, "rollout": 2, "replay_size": 2000},
         {"env": "brax/inverted_pendulum", "hidden": [8, 8]},
     ),
 }
+# The cases of a wave share the device. The quick ones come first, in case time runs out.
+WAVES = (("small", "minatar", "tabular"), ("atari-learner", "mjx-default", "checks"))
 
 
 class Proof:
@@ -85,60 +92,74 @@ class Proof:
                 self.failed = True
             self.write()
 
-    def time_case(self, name: str, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def time_cases(self, names: list[str], meanwhile: Callable[[], None]) -> None:
         """All sides compile at once, and are then timed one at a time, turn about."""
-        case = CASES[name]
-        changes = (
-            case.changes
-            | {"seconds": 1}
-            | (case.toy_changes | {"seconds": 0.1} if self.toy else {})
-        )
-        home, script = PEERS[case.workload] if case.ours == "ecjax_block" else ("plain", case.ours)
-        sides: dict[tuple[int, str], Side] = {}
-        for runs in (2,) if self.toy else case.runs:
-            sides[runs, "ecjax"] = Side("plain", case.ours, case.workload, runs, changes)
-            if environments.is_installed(home):
-                theirs = changes | {"plain": True}
-                sides[runs, "peer"] = Side(home, script, case.workload, runs, theirs)
+        started = {name: self._start(CASES[name]) for name in names}
+        sides = [side for own in started.values() for side in own.values()]
 
         def stop() -> None:
-            for side in sides.values():
+            for side in sides:
                 side.process.kill()
 
         alarm = threading.Timer(self.deadline - time.monotonic(), stop)
         alarm.start()
         try:
             meanwhile()
-            rates = self._rates(sides)
+            # A side that is still compiling would disturb the others' timings.
+            troubles = {side: self._trouble(side.answer) for side in sides}
+            for name, own in started.items():
+                self._add_rows(name, self._rates(own, troubles))
         finally:
             alarm.cancel()
-            for side in sides.values():
+            for side in sides:
                 side.close()
-        for runs in dict.fromkeys(runs for runs, _ in sides):
+
+    def _start(self, case: Case) -> dict[tuple[int, str], Side]:
+        changes = case.changes | (case.toy_changes | {"seconds": 0.1} if self.toy else {})
+        changes = {"seconds": 1} | changes
+        home, script = case.peer
+        sides: dict[tuple[int, str], Side] = {}
+        for runs in (2,) if self.toy else case.runs:
+            sides[runs, "ecjax"] = Side("plain", case.ours, case.workload, runs, changes)
+            if environments.is_installed(home):
+                theirs = changes | {"plain": True}
+                sides[runs, "peer"] = Side(home, script, case.workload, runs, theirs)
+        return sides
+
+    def _trouble(self, action: Callable[[], Any]) -> str | None:
+        try:
+            action()
+        except (FailedError, BrokenPipeError) as error:
+            print(error, file=sys.stderr)
+            self.failed = True
+            return "out of time" if time.monotonic() > self.deadline else "failed"
+        return None
+
+    def _rates(
+        self, sides: dict[Any, Side], troubles: dict[Side, str | None]
+    ) -> dict[Any, float | str]:
+        readings: dict[Side, list[float]] = {side: [] for side in sides.values()}
+
+        def read(side: Side) -> None:
+            side.begin_timing()
+            readings[side].append(side.answer()["steps/s"])
+
+        for side in REPEATS * list(readings):
+            troubles[side] = troubles[side] or self._trouble(functools.partial(read, side))
+        return {k: troubles[side] or statistics.median(readings[side]) for k, side in sides.items()}
+
+    def _add_rows(self, name: str, rates: dict[Any, float | str]) -> None:
+        case = CASES[name]
+        for runs in dict.fromkeys(runs for runs, _ in rates):
             ours, theirs = (rates.get((runs, who), "not installed") for who in ("ecjax", "peer"))
             both = isinstance(ours, float) and isinstance(theirs, float)
             cells = [f"{rate:,.0f}" if isinstance(rate, float) else rate for rate in (ours, theirs)]
             # The tabular workload has three learners for each seed.
             count = runs * (3 if case.workload == "tabular" else 1)
             ratio = f"{ours / theirs:.2f}×" if both else ""
-            self.rows.append(f"| {name} | {count:,} | {cells[0]} | {home} | {cells[1]} | {ratio} |")
+            row = name, f"{count:,}", cells[0], case.peer[0], cells[1], ratio
+            self.rows.append(f"| {' | '.join(row)} |")
         self.write()
-
-    def _rates(self, sides: dict[Any, Side]) -> dict[Any, float | str]:
-        readings: dict[Any, list[float]] = {key: [] for key in sides}
-        troubles: dict[Any, str] = {}
-        for turn in range(1 + REPEATS):
-            for key in [key for key in sides if key not in troubles]:
-                try:
-                    if turn:
-                        sides[key].begin_timing()
-                    answer = sides[key].answer()
-                    readings[key] += [answer["steps/s"]] if turn else []
-                except (FailedError, BrokenPipeError) as error:
-                    print(error, file=sys.stderr)
-                    troubles[key] = "out of time" if time.monotonic() > self.deadline else "failed"
-                    self.failed = True
-        return {k: troubles.get(k) or statistics.median(found) for k, found in readings.items()}
 
     def write(self) -> None:
         """After every result, so that an interrupted proof keeps what it has."""
@@ -151,19 +172,23 @@ class Proof:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    names = [name for wave in WAVES for name in wave]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of {', '.join(names)}.")
     parser.add_argument("--out", type=Path, default=Path("runs/proof.md"), metavar="FILE")
     parser.add_argument("--minutes", type=float, default=9.5, help="Timings stop after this long.")
     parser.add_argument("--toy", action="store_true", help="Try the script itself on a CPU.")
     args = parser.parse_args()
+    if unknown := sorted(set(args.names) - set(names)):
+        parser.error(f"{unknown[0]} is not one of {', '.join(names)}")
     if jax.default_backend() == "cpu" and not args.toy:
         parser.error("JAX has started no accelerator; add --toy to try the script on the CPU")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     proof = Proof(args.toy, args.minutes, args.out)
-    # MJX compiles for minutes, in which the checks can run.
-    *others, slowest = CASES
-    proof.time_case(slowest, meanwhile=proof.check_agreement)
-    for name in others:
-        proof.time_case(name)
+    for wave in WAVES:
+        chosen = [name for name in wave if name in (args.names or names)]
+        # MJX compiles for minutes, in which the checks can run.
+        meanwhile = proof.check_agreement if "checks" in chosen else lambda: None
+        proof.time_cases([name for name in chosen if name in CASES], meanwhile)
     print(args.out.read_text(encoding="utf-8"))
     sys.exit(proof.failed)
 
