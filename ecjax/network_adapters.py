@@ -114,7 +114,8 @@ def from_equinox(make: Callable[..., Any]) -> PureNetwork:
             return module(*example, **options), state
 
         batched = jax.vmap(one, out_axes=(0, None), axis_name=BATCH_AXIS)
-        outputs, state = batched(jax.random.split(key, inputs[0].shape[0]), *inputs)
+        count = jax.tree.leaves(inputs)[0].shape[0]
+        outputs, state = batched(jax.random.split(key, count), *inputs)
         return outputs, variables_of(module, state)
 
     return _from_call(lambda key, *_: variables_of(*make_with_state(key=key)), call)

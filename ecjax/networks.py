@@ -1,4 +1,7 @@
-"""The default networks. All take a batch of float observations, `[B, ...]`."""
+"""The default networks. All take a batch of float observations, `[B, ...]`.
+
+Pictures beside other observations come as a tuple: each picture, then one vector for the rest.
+"""
 
 import functools
 from typing import Any
@@ -13,6 +16,7 @@ from ecjax import layers
 
 Convolution = tuple[int, int, int]
 """Features, kernel size and stride."""
+Observations = Array | tuple[Array, ...]
 
 
 class Conv(nn.Module):
@@ -40,7 +44,7 @@ class LayerNorm(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Unpadded convolutions on `[B, H, W, C]`, if any, then dense layers; ReLU after each."""
+    """Unpadded convolutions on each `[B, H, W, C]`, if any, then dense layers; ReLU after each."""
 
     hidden: tuple[int, ...]
     conv: tuple[Convolution, ...] = ()
@@ -49,11 +53,14 @@ class Encoder(nn.Module):
     conv_norm: bool = False
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        for features, size, stride in self.conv:
-            x = Conv(features, size, stride, self.kernel_init)(x)
-            x = nn.relu(LayerNorm()(x) if self.conv_norm else x)
-        x = x.reshape(x.shape[0], -1)
+    def __call__(self, obs: Observations) -> Array:
+        flat = []
+        for x in obs if isinstance(obs, tuple) else (obs,):
+            for features, size, stride in self.conv if x.ndim > 2 else ():
+                x = Conv(features, size, stride, self.kernel_init)(x)
+                x = nn.relu(LayerNorm()(x) if self.conv_norm else x)
+            flat.append(x.reshape(x.shape[0], -1))
+        x = jnp.concatenate(flat, axis=1) if len(flat) > 1 else flat[0]
         for features in self.hidden:
             x = _Dense(features, kernel_init=self.kernel_init)(x)
             x = nn.relu(LayerNorm()(x) if self.layer_norm else x)
@@ -73,7 +80,7 @@ class QNetwork(nn.Module):
     """Give a state's value plus advantages whose mean is zero, both from the last hidden layer."""
 
     @nn.compact
-    def __call__(self, obs: Array) -> Array:
+    def __call__(self, obs: Observations) -> Array:
         x = Encoder(self.hidden, self.conv, self.layer_norm, conv_norm=self.conv_norm)(obs)
         heads = _Dense(self.num_actions + self.dueling)(x)
         if not self.dueling:
@@ -90,11 +97,11 @@ class Actor(nn.Module):
     conv: tuple[Convolution, ...] = ()
     layer_norm: bool = True
 
-    def __call__(self, obs: Array) -> Array:
+    def __call__(self, obs: Observations) -> Array:
         return jnp.tanh(self.unsquashed(obs, self.action_size))
 
     @nn.compact
-    def unsquashed(self, obs: Array, outputs: int) -> Array:
+    def unsquashed(self, obs: Observations, outputs: int) -> Array:
         x = Encoder(self.hidden, self.conv, self.layer_norm, _glorot)(obs)
         return _Dense(outputs, kernel_init=_near_zero)(x)
 
@@ -109,7 +116,7 @@ class Critic(nn.Module):
     """Let it join the first dense layer instead."""
 
     @nn.compact
-    def __call__(self, obs: Array, action: Array) -> Array:
+    def __call__(self, obs: Observations, action: Array) -> Array:
         join = 0 if self.action_at_input else min(1, len(self.hidden) - 1)
         x = Encoder(self.hidden[:join], self.conv, self.layer_norm, _glorot)(obs)
         # One layer over the concatenation, kept as two products: when many actions are tried in

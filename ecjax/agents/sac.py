@@ -36,7 +36,7 @@ class SACState(NamedTuple):
 class GaussianActor(networks.Actor):
     """Observations to `[B, 2 × action_size]`: means before squashing, then log deviations."""
 
-    def __call__(self, obs: Array) -> Array:
+    def __call__(self, obs: networks.Observations) -> Array:
         return self.unsquashed(obs, 2 * self.action_size)
 
 

@@ -147,7 +147,9 @@ def _check_noise(role: str, function: NoiseFunction, static: StaticConfig) -> No
     obs: Any = jax.ShapeDtypeStruct((batch, *spec.obs_shape), spec.obs_dtype)
     with trying(function.name):
         try:
-            shape = jax.eval_shape(lambda obs: jnp.asarray(function.found(obs)), obs).shape
+            shape = jax.eval_shape(
+                lambda obs: jnp.asarray(function.found(spec.task_obs(obs))), obs
+            ).shape
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             raise InputError(
                 f"JAX cannot trace {function.name}; write it with jax.numpy, and jnp.where for `if`"

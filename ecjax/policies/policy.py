@@ -28,24 +28,28 @@ PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """Maps raw observations, with any leading batch axes, to the task's actions."""
+    """Maps raw observations, with any leading batch axes, to the task's actions.
+
+    Observations with parts are given as the task gives them, as dicts and tuples of arrays.
+    """
 
     static: StaticConfig
     agent: Agent
     state: Any
 
-    def __call__(self, obs: ArrayLike) -> Array:
+    def __call__(self, obs: Any) -> Array:
         spec = self.static.spec
         flat, batch = self._flat(obs)
         with self.static.precision():
             actions = self.agent.policy(self.state, flat)
         return spec.env_action(actions).reshape((*batch, *spec.action_shape))
 
-    def q(self, obs: ArrayLike, action: ArrayLike | None = None) -> Array:
+    def q(self, obs: Any, action: ArrayLike | None = None) -> Array:
         """Learned values, from raw observations and the task's own actions.
 
-        Without `action`, a discrete agent gives `[..., A]`, from the task's lowest action up. A
-        critic needs one action for each observation. Of twin critics, it is what the actor ascends.
+        Without `action`, a discrete agent gives `[..., A]`, from the task's lowest action up. The
+        combinations of a MultiDiscrete action are in the order of `numpy.ndindex`. A critic needs
+        one action for each observation. Of twin critics, it is what the actor ascends.
         """
         spec, q = self.static.spec, self.agent.q
         flat, batch = self._flat(obs)
@@ -68,10 +72,10 @@ class Policy:
     def __repr__(self) -> str:
         return f"Policy({self.static.definition.name}, {self.static.spec.actions} actions)"
 
-    def _flat(self, obs: ArrayLike) -> tuple[Array, tuple[int, ...]]:
+    def _flat(self, obs: Any) -> tuple[Array, tuple[int, ...]]:
         """The agent's observations along one axis, and the batch axes that they came with."""
         spec = self.static.spec
-        obs = spec.agent_obs(jnp.asarray(obs))
+        obs = jnp.asarray(spec.agent_obs(obs if spec.obs_parts else jnp.asarray(obs)))
         batch = obs.shape[: obs.ndim - len(spec.obs_shape)]
         if obs.shape != (*batch, *spec.obs_shape):
             raise ValueError(f"observations must end in shape {spec.obs_shape}, got {obs.shape}")
@@ -81,11 +85,20 @@ class Policy:
     def input_dtype(self) -> str:
         return self.static.spec.task_obs_dtype
 
+    @property
+    def takes(self) -> str:
+        """The types and shapes of what the exported function takes, in words."""
+
+        def described(x: Any) -> str:
+            return f"{x.dtype}[{', '.join(map(str, ('batch', *x.shape)))}]"
+
+        return str(jax.tree.map(described, self.static.spec.task_obs_like())).replace("'", "")
+
     def serialize(self) -> bytes:
         """For `jax.export.deserialize`. It takes one batch axis of any size."""
-        shape = (*jax.export.symbolic_shape("batch"), *self.static.spec.obs_shape)
+        obs = self.static.spec.task_obs_like(*jax.export.symbolic_shape("batch"))
         exporter = jax.export.export(jax.jit(self.__call__), platforms=PLATFORMS)
-        return bytes(exporter(jax.ShapeDtypeStruct(shape, self.input_dtype)).serialize())
+        return bytes(exporter(obs).serialize())
 
 
 def load(folder: Folder, run: int, objects: Mapping[str, Any], accepted: bool = False) -> Policy:

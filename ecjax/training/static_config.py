@@ -16,7 +16,7 @@ from ecjax import layers, normalizer, platforms, replay
 from ecjax.agents import Agent, Definition, Network, Setup, Transition
 from ecjax.agents.base import PerState
 from ecjax.config.settings import Static
-from ecjax.envs import Spec
+from ecjax.envs import Spec, parts
 from ecjax.errors import suggest
 from ecjax.exploration import Action
 from ecjax.network_adapters import PureNetwork, adapt
@@ -159,8 +159,13 @@ class StaticConfig:
             lambda variables, key, obs, *rest: network.train(variables, key, encode(obs), *rest),
         )
 
-    def _encode(self, moments: normalizer.Moments | None, obs: Array) -> Array:
+    def _encode(self, moments: normalizer.Moments | None, obs: Array) -> Any:
         """What networks see: floats, with images as `[B, H, W, C]`."""
+        if self.spec.obs_parts:
+            scaled = (
+                None if moments is None else normalizer.normalize(moments, self.spec.numbers(obs))
+            )
+            return parts.encode(self.spec.obs_parts, obs, scaled)
         if self.spec.num_states is not None:
             return jax.nn.one_hot(obs, self.spec.num_states, dtype=jnp.float32)
         if moments is not None:

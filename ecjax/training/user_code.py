@@ -88,7 +88,9 @@ def check_outputs(name: str, network: PureNetwork, default: PureNetwork, *inputs
 
     # A batch as long as an output would hide a mix-up of the two axes.
     batch = 3 if shape(default, *inputs)[-1] == 2 else 2
-    batched: Any = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in inputs]
+    batched: Any = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype), inputs
+    )
     if (given := shape(network, *batched)) != (wanted := shape(default, *batched)):
         raise InputError(
             f"{name} gives shape {given} for a batch of {batch}; make it give {wanted}"
