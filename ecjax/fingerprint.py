@@ -32,6 +32,8 @@ LIBRARIES = {"ecjax", "jax", "flax", "optax", "numpy", "gymnax", "gymnasium", "b
 MAX_DEPTH = 40
 MAX_NAMED_KEYS = 100
 UNORDERED = " (in a set)"
+# What Gymnasium's wrappers note about how they have been used.
+WRAPPERS_NOTES = ("_cached_spec", "checked_", "close_called")
 
 
 def of(objects: Sequence[Any]) -> Fingerprint:
@@ -257,7 +259,10 @@ def _attributes(value: Any) -> dict[str, Any]:
         return {}
     slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
     held = {name: getattr(value, name, None) for name, _ in slots if not name.startswith("__")}
-    return held | dict(getattr(value, "__dict__", {}))
+    held |= getattr(value, "__dict__", {})
+    if any(base.__module__ == "gymnasium.core" for base in type(value).__mro__):
+        return {name: item for name, item in held.items() if not name.startswith(WRAPPERS_NOTES)}
+    return held
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

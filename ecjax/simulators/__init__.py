@@ -1,0 +1,1 @@
+"""Building and stepping Gymnasium environments. It loads no JAX, so that workers stay light."""
