@@ -6,8 +6,8 @@ from typing import Any
 
 from ecjax.config.declaring import Setting
 
-# When a run is measured changes nothing that it learns.
-WITHOUT_EFFECT = ("log_every", "test_every")
+# How a run is measured changes nothing that it learns.
+WITHOUT_EFFECT = ("log_every", "test_every", "track", "noisy_episodes")
 BY_TASK = ("time_limit", "conv", "channels", "normalize_obs")
 """Their defaults follow the task itself."""
 OPTIONAL = ("network", "actor_network", "critic_network", "base_policy")

@@ -1,6 +1,7 @@
 """Settings as users write them, in TOML files, flags and Python calls, checked one by one."""
 
 import functools
+import math
 import os
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ecjax.config.settings import SETTINGS
+from ecjax.config.settings import ENV_PARAMS, SETTINGS
 from ecjax.errors import InputError, read_user_text, suggest
 
 MAX_FILE_BYTES = 10_000_000
@@ -84,7 +85,7 @@ def from_table(table: Mapping[str, Any]) -> Config:
     objects: dict[str, Any] = {}
     axes = {
         name: _values(name, _name_objects(name, raw, objects))
-        for name, raw in table.items()
+        for name, raw in _flat(table).items()
         if name != "case" and raw is not None
     }
     cases = table.get("case", [])
@@ -108,6 +109,35 @@ def assignment(text: str) -> tuple[str, Any]:
         return name.strip(), value
 
 
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With one setting for each entry of the table `env_params`, however deeply it nests."""
+    found: dict[str, Any] = {}
+    for key, raw in table.items():
+        name = f"{prefix}{key}"
+        is_table = f"{name}.".startswith(ENV_PARAMS) and isinstance(raw, Mapping)
+        if f"{name}." == ENV_PARAMS and not is_table and raw is not None:
+            raise InputError(
+                "env_params is a table; write --set env_params.length=4, or in Python "
+                'env_params={"length": 4}'
+            )
+        entries = _flat(raw, f"{name}.") if is_table else {name: raw}
+        for twice in entries.keys() & found.keys():
+            raise InputError(f"{twice} is given twice; give it once")
+        found |= entries
+    return found
+
+
+def _task_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_task_parameter(name, item) for item in value)
+    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(
+        f"{name} = {value!r:.80} is not allowed; give a finite number, a truth value, a word or "
+        "a list of them, or build the task in a function of your own"
+    )
+
+
 def _values(name: str, raw: Any) -> tuple[Any, ...]:
     raw = _plain(raw)
     is_single = _depth(raw) <= _depth_of(name)
@@ -122,6 +152,8 @@ def checked(name: str, value: Any) -> Any:
     """What may be an agent's own setting is checked once the agent is known."""
     if name in SETTINGS:
         return SETTINGS[name].checked(name, value)
+    if name.startswith(ENV_PARAMS):
+        return _task_parameter(name, value)
     if isinstance(value, dict):
         raise InputError(f"unknown table [{name}]; settings stand at the top, under no heading")
     if not isinstance(value, str | int | float):
@@ -132,7 +164,7 @@ def checked(name: str, value: Any) -> Any:
 
 def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in (name for name in names if name not in known):
-        fix = suggest(name, known, "`ecjax settings` lists them")
+        fix = suggest(name, [*known, "env_params"], "`ecjax settings` lists them")
         raise InputError(f"unknown setting {name!r}; {fix}")
 
 
@@ -158,7 +190,7 @@ def _case(raw: Any, axes: dict[str, tuple[Any, ...]]) -> Case:
 
 
 def _singles(table: dict[str, Any]) -> dict[str, Any]:
-    values = {name: _values(name, raw) for name, raw in table.items()}
+    values = {name: _values(name, raw) for name, raw in _flat(table).items()}
     for name, options in values.items():
         if len(options) > 1:
             raise InputError(f"a [[case]] cannot sweep {name}; give it one value")

@@ -1,7 +1,7 @@
 """The settings that agents share. Validation, help and the reference page come from here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from ecjax.config.values import (
     Envs,
     Episodes,
     Few,
+    Keys,
     Lapse,
     Name,
     Period,
@@ -31,6 +32,9 @@ from ecjax.config.values import (
     Switch,
     Widths,
 )
+
+ENV_PARAMS = "env_params."
+"""Each of a task's own parameters is a setting whose name begins so."""
 
 # Rules see a run's settings, and the facts about its task and agent that `plan` adds.
 DISCRETE = Rule("discrete actions", lambda run: run["its actions"] == "discrete")
@@ -184,6 +188,12 @@ class Static:
     )
     train_episodes: Envs = setting("K: `train_return` is the mean of the last K episodes.", 20)
     test_episodes: Episodes = setting("N: episodes per test; 0 turns testing off.", 10)
+    track: Keys = setting(
+        "Keys of the task's `info`, or of Brax's `metrics`, to count per episode and in total.",
+        (),
+        depth=1,
+        add_on=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -193,6 +203,11 @@ class Schedule:
     steps: Steps = setting("Length of a run, rounded up to whole rollouts.", 500_000)
     log_every: Steps = setting("Steps between rows of metrics.csv; a fiftieth of the run.")
     test_every: Steps = setting("Steps between tests; a tenth of the run, more if tests are long.")
+    noisy_episodes: Count = setting(
+        "Episodes of the final test at the training noise, rounded up to whole tests. By default "
+        "100, or as many as fit in a quarter of the run's steps.",
+        add_on=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -259,6 +274,12 @@ SECTIONS: dict[type, dict[str, Setting]] = {
     for section in (*SWEPT, Seeds, LayoutOptions, LaunchOptions)
 }
 SETTINGS = {name: each for section in SECTIONS.values() for name, each in section.items()}
+
+
+def task_parameters(names: Iterable[str]) -> dict[str, Setting]:
+    """Those of these settings that are a task's own. The task checks their values."""
+    declared = Setting("A parameter of the task.", add_on=True)
+    return dict.fromkeys(sorted(name for name in names if name.startswith(ENV_PARAMS)), declared)
 
 
 def section_of(section: type, values: Mapping[str, Any]) -> Any:

@@ -62,6 +62,12 @@ Convolutions = Annotated[
     tuple[tuple[Count, Count, Count], ...],
     Field(description="a list of [features, size, stride], such as [[16, 3, 1]]"),
 ]
+Keys = Annotated[
+    tuple[Name, ...],
+    BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys),
+    AfterValidator(lambda keys: tuple(dict.fromkeys(keys))),
+    Field(description='a list of keys, such as ["crash"]'),
+]
 Reference = Annotated[str, Field(pattern=REFERENCE)]
 Probabilities = Annotated[
     Annotated[tuple[Share, ...], AfterValidator(_sums_to_one)] | Reference,

@@ -1,5 +1,6 @@
 """Environments by id. Each library has one adapter, which is imported on use."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -8,35 +9,95 @@ from types import ModuleType
 from typing import Any
 
 from ecjax import plugins
+from ecjax.envs import keys, users_task
 from ecjax.envs.base import Env, HostEnv, JaxEnv, Pool, TimeStep
+from ecjax.envs.jax_task import Box, Discrete, JaxTask
 from ecjax.envs.spaces import Spec
+from ecjax.envs.vmapped import VmappedEnv
 from ecjax.errors import InputError, suggest, trying
 
-__all__ = ["Env", "HostEnv", "JaxEnv", "Pool", "Spec", "TimeStep", "available", "make"]
+__all__ = [
+    "Box",
+    "Discrete",
+    "Env",
+    "HostEnv",
+    "JaxEnv",
+    "JaxTask",
+    "Maker",
+    "Pool",
+    "Spec",
+    "TimeStep",
+    "available",
+    "make",
+]
 
-EXTRAS = ("gymnax", "envpool", "brax", "gymnasium")
-LISTED = ("gymnax", "envpool", "brax", "grid")
+EXTRAS = {name: name for name in ("gymnax", "envpool", "brax", "gymnasium")}
+EXTRAS["playground"] = "mujoco_playground"
+"""Each optional library's module."""
+LISTED = ("gymnax", "envpool", "brax", "playground", "grid")
+Pairs = tuple[tuple[str, Any], ...]
 _tasks: dict[tuple[Any, ...], Env] = {}
 
 
-def make(env_id: str, objects: Mapping[str, Any] | None = None, **options: Any) -> Env:
-    """Build an environment. `options` are the `Task` settings that were given, and `gamma`."""
-    library, _, name = env_id.partition("/")
-    objects = objects or {}
-    if library == "grid":
-        return _adapter(library).make(name, objects.get(env_id), **options)
-    if plugins.is_reference(env_id):
-        with trying(env_id):
-            source = plugins.find(env_id, objects)
-            return _from_object(env_id, source, options.get("time_limit"), options.get("channels"))
-    if library not in EXTRAS or (library in LISTED and name not in _adapter(library).names()):
-        known = _installed_ids([library] if library in LISTED else LISTED)
-        fix = suggest(env_id, known, "`ecjax envs` lists them")
-        raise InputError(f"unknown environment {env_id!r}; {fix}")
-    if library in ("gymnax", "brax"):
-        options.pop("channels", None)
-        return _shared_jax_env(library, name, **options)
-    return _adapter(library).make(name, **options)
+def make(
+    env_id: str,
+    objects: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Env:
+    """Build an environment. `options` are the settings that it needs, if they were given."""
+    return Maker(objects or {}).make(env_id, params or {}, **options)
+
+
+class Maker:
+    """Builds each task of a sweep once."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = objects
+        self._build = functools.cache(self._built)
+        self._with_params = functools.cache(self._given_params)
+
+    def make(self, env_id: str, params: Mapping[str, Any], **options: Any) -> Env:
+        return self._with_params(env_id, tuple(params.items()), **options)
+
+    def _given_params(self, env_id: str, params: Pairs, **options: Any) -> Env:
+        """Some parameters go to the task's constructor. Vmapped tasks take the rest afterwards."""
+        is_object = plugins.is_reference(env_id) and not env_id.startswith("grid/")
+        with trying(env_id) if is_object or params else contextlib.nullcontext():
+            if is_object:
+                source = plugins.find(env_id, self._objects)
+                first = users_task.constructor_params(source, dict(params))
+            else:
+                first = {} if env_id.startswith(("gymnax/", "grid/")) else dict(params)
+            env = self._build(env_id, is_object, tuple(first.items()), **options)
+            if not (rest := {key: value for key, value in params if key not in first}):
+                return env
+            if not isinstance(env, VmappedEnv):
+                keys.refuse_unknown_params(
+                    env_id, rest, users_task.keywords(source) if is_object else ()
+                )
+            assert isinstance(env, VmappedEnv)
+            return env.with_params(rest)
+
+    def _built(self, env_id: str, is_object: bool, params: Pairs, **options: Any) -> Env:
+        library, _, name = env_id.partition("/")
+        if library == "grid":
+            return _adapter(library).make(name, self._objects.get(env_id), **options)
+        if is_object:
+            taken = {
+                key: options[key] for key in ("time_limit", "channels", "track") if key in options
+            }
+            return users_task.adapt(
+                env_id, plugins.find(env_id, self._objects), dict(params), **taken
+            )
+        if library not in EXTRAS or (library in LISTED and name not in _adapter(library).names()):
+            known = _installed_ids([library] if library in LISTED else LISTED)
+            fix = suggest(env_id, known, "`ecjax envs` lists them")
+            raise InputError(f"unknown environment {env_id!r}; {fix}")
+        if library in ("gymnax", "brax", "playground"):
+            options.pop("channels", None)
+            return _shared_jax_env(library, name, params, **options)
+        return _adapter(library).make(name, params=dict(params), **options)
 
 
 def available() -> dict[str, list[str] | str]:
@@ -51,41 +112,24 @@ def available() -> dict[str, list[str] | str]:
 
 
 def _installed_ids(libraries: Sequence[str]) -> list[str]:
-    present = [lib for lib in libraries if lib not in EXTRAS or importlib.util.find_spec(lib)]
+    present = [lib for lib in libraries if _is_installed(lib)]
     return [f"{library}/{name}" for library in present for name in _adapter(library).names()]
 
 
+def _is_installed(library: str) -> bool:
+    return library not in EXTRAS or importlib.util.find_spec(EXTRAS[library]) is not None
+
+
 def _adapter(library: str) -> ModuleType:
-    if library in EXTRAS and importlib.util.find_spec(library) is None:
+    if not _is_installed(library):
         command = f'pip install ".[{library}]"'
         raise InputError(f"{library} is not installed; in your clone of ecjax run: {command}")
     return importlib.import_module(f"ecjax.envs.{library}_env")
 
 
 @functools.cache
-def _shared_jax_env(library: str, name: str, **options: Any) -> Env:
-    env = _adapter(library).make(name, **options)
+def _shared_jax_env(library: str, name: str, params: Pairs, **options: Any) -> Env:
+    env = _adapter(library).make(name, params=dict(params), **options)
     # One object per task, however its options were spelled, so that its programs are found again.
-    return _tasks.setdefault((library, name, env.spec, *env.details.items()), env)
-
-
-def _from_object(name: str, source: Any, *options: Any) -> Env:
-    from ecjax.envs.brax_env import BraxEnv
-    from ecjax.envs.gymnax_env import GymnaxEnv
-
-    made = source() if callable(source) else source
-    if isinstance(made, JaxEnv) and type(made).__module__.startswith("ecjax."):
-        return made
-    env, params = made if isinstance(made, tuple) else (made, None)
-    if hasattr(env, "default_params"):
-        params = env.default_params if params is None else params
-        task: Env = GymnaxEnv(name, env, params, *options)
-    elif hasattr(env, "action_size"):
-        task = BraxEnv(name, env, *options)
-    else:
-        raise InputError(
-            f"{name} is neither a gymnax nor a Brax environment; if it is a Gymnasium one, "
-            "register it and use gymnasium/<id>"
-        )
-    task.users_code = [source if callable(source) else None, env, params]
-    return task
+    identity = library, name, params, env.spec, env.tracked, *env.details.items()
+    return _tasks.setdefault(identity, env)

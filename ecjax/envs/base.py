@@ -52,8 +52,8 @@ class Env(abc.ABC):
     """A noise level per state, if the task comes with one."""
     exact_gap: Callable[[np.ndarray], np.ndarray] | None = None
     """If the model is known: maps policies `[..., S, A]` to the mean over states of v* − v^π."""
-    hparams: Mapping[str, float] = {}
-    """What `generic` needs, as traced floats, to be this task. No setting has their names."""
+    hparams: Mapping[str, np.ndarray] = {}
+    """What `generic` needs, as traced numbers, to be this task."""
 
     @property
     def generic(self) -> "Env":
@@ -88,9 +88,9 @@ class JaxEnv(Env):
     ) -> tuple[Any, TimeStep]:
         """Step them all. Without `restart`, what follows the end of an episode is undefined."""
 
-    def with_hparams(self, outcome: TimeStep, hparams: Mapping[str, Array]) -> TimeStep:
-        """Complete a generic task's step `[runs, envs]` by each run's `hparams`."""
-        return outcome
+    def with_hparams(self, hparams: Mapping[str, Array], count: int) -> "JaxEnv":
+        """A generic task, completed by each run's `hparams` for its `count` environments."""
+        return self
 
     def play_randomly(self, steps: int) -> tuple[Array, TimeStep]:
         """The first observation and some steps of one environment, for a trial."""

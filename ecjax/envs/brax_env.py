@@ -1,13 +1,14 @@
-"""Brax tasks on any back end, and any object with their interface."""
+"""Brax tasks on any back end, and any object with their interface, as Playground's have."""
 
 import contextlib
 import functools
+import inspect
 import io
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,14 +17,18 @@ import numpy as np
 from jax import Array
 from jax.interpreters import partial_eval
 
+from ecjax.envs import keys as user_keys
 from ecjax.envs import mjx_search
 from ecjax.envs.base import JaxEnv, TimeStep, rendering
+from ecjax.envs.jax_task import Box
 from ecjax.envs.spaces import make_spec
 from ecjax.errors import InputError, trying
 
 TIME_LIMIT = 1000
 # A simulation that is blowing up passes through huge values on its way to NaN.
 LARGEST_SANE_VALUE = 1e8
+# Positions and velocities, where Brax and Playground keep them.
+PHYSICS = ("pipeline_state", "q"), ("pipeline_state", "qd"), ("data", "qpos"), ("data", "qvel")
 
 
 def _brax_envs() -> ModuleType:
@@ -34,7 +39,7 @@ def _brax_envs() -> ModuleType:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Brax's model files draw deprecation notices, which MuJoCo would also log to a file."""
     import mujoco
 
@@ -52,24 +57,43 @@ def names() -> list[str]:
     return sorted(set(_brax_envs()._envs) - {"fast"})
 
 
-def make(name: str, time_limit: int | None = None, backend: str = "mjx", **_: Any) -> JaxEnv:
-    with _quietly():
+def make(
+    name: str,
+    time_limit: int | None = None,
+    backend: str = "mjx",
+    track: tuple[str, ...] = (),
+    params: Mapping[str, Any] = {},
+    **_: Any,
+) -> JaxEnv:
+    with quietly():
+        arguments = _arguments(name, params)
         bare = (
-            _swimmer(backend)
+            _swimmer(backend, arguments)
             if name == "swimmer"
-            else _brax_envs().get_environment(name, backend=backend)
+            else _brax_envs().get_environment(name, backend=backend, **arguments)
         )
-    env = BraxEnv(f"brax/{name}", bare, time_limit)
+    env = BraxEnv(f"brax/{name}", bare, time_limit, None, track)
     env.details = {"library": "brax", "version": version("brax"), "backend": backend}
     return env
 
 
-def _swimmer(backend: str) -> Any:
+def _arguments(name: str, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Each task takes `n_frames` among its further keywords, and passes the others on."""
+    declared = inspect.signature(_brax_envs()._envs[name]).parameters.values()
+    known = {each.name: each.default for each in declared if each.kind != each.VAR_KEYWORD}
+    known = {key: default for key, default in known.items() if key != "backend"} | {"n_frames": 1}
+    user_keys.refuse_unknown_params(f"brax/{name}", params, known)
+    return {
+        key: user_keys.like(f"brax/{name}", key, value, known[key]) for key, value in params.items()
+    }
+
+
+def _swimmer(backend: str, arguments: dict[str, Any]) -> Any:
     """Brax offers it on `generalized` alone, whose fluid forces fail on current JAX."""
     if backend != "mjx":
         raise InputError("brax/swimmer needs fluid forces, which only mjx has working; use mjx")
     brax_envs = _brax_envs()
-    env = brax_envs.get_environment("swimmer")
+    env = brax_envs.get_environment("swimmer", **arguments)
     brax_envs.PipelineEnv.__init__(env, env.sys, backend, env._n_frames)
     return env
 
@@ -93,30 +117,35 @@ class Starts(NamedTuple):
 
 class BraxEnv(JaxEnv):
     def __init__(
-        self, name: str, env: Any, time_limit: int | None, channels: str | None = None
+        self,
+        name: str,
+        env: Any,
+        time_limit: int | None = None,
+        channels: str | None = None,
+        track: tuple[str, ...] = (),
     ) -> None:
         layer = env
         while layer is not None:
-            if type(layer).__name__ in ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper"):
+            if type(layer).__name__.endswith(("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")):
                 raise InputError(
                     f"{name} has Brax's training wrappers, which hide the true final observation "
                     "and time-outs; pass the bare environment, as get_environment gives it"
                 )
             layer = getattr(layer, "env", None)
-        self._name, self._env = name, env
+        self._name, self._env, self.tracked = name, env, track
         # Physics takes seconds to trace, and `jit` remembers the trace.
         self._reset = jax.jit(lambda key_data: env.reset(_key(key_data)))
         self._step = jax.jit(self._step_one)
         obs = self._example().obs
-        if not hasattr(obs, "shape"):
-            raise InputError(f"{name} has Dict observations; wrap it to give one array")
+        known = user_keys.trackable(_reported(self._example()))
+        user_keys.refuse_unknown_tracked(name, track, known)
         # Brax's actions lie in [−1, 1]; tasks with other ranges rescale them by themselves.
         self.spec = make_spec(
             name,
-            SimpleNamespace(low=None, shape=obs.shape, dtype=obs.dtype),
-            SimpleNamespace(low=-1.0, high=1.0, shape=(env.action_size,), dtype="float32"),
+            jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape, x.dtype), obs),
+            Box(-1.0, 1.0, (env.action_size,)),
             time_limit or TIME_LIMIT,
-            family="body" if obs.ndim == 1 else "",
+            family="body" if all(x.ndim <= 1 for x in jax.tree.leaves(obs)) else "",
             channels=channels,
         )
         self.details = {"library": "brax-style"}
@@ -148,16 +177,22 @@ class BraxEnv(JaxEnv):
         terminated = valid & (sim.done.reshape(len(valid)) != 0)
         ended = terminated | ~valid | (state.time + 1 >= self.spec.time_limit)
         reward = jnp.where(valid, sim.reward.reshape(len(valid)), 0).astype(jnp.float32)
+        info = {key: jnp.where(valid, x, 0) for key, x in jax.vmap(self._tracked)(sim).items()}
 
         state = state._replace(sim=sim, time=state.time + 1)
         if restart:
             state = self._restart(state, ended, ahead)
         obs, final_obs = (self.spec.agent_obs(s.obs) for s in (state.sim, sim))
-        return state, TimeStep(obs, final_obs, reward, terminated, ended, reward, valid)
+        return state, TimeStep(obs, final_obs, reward, terminated, ended, reward, valid, info)
 
     def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
         with rendering():
-            return iter(self._env.render([state.sim.pipeline_state for state, _ in episode]))
+            # Playground renders whole states.
+            shown = [getattr(state.sim, "pipeline_state", state.sim) for state, _ in episode]
+            return iter(self._env.render(shown))
+
+    def _tracked(self, sim: Any) -> dict[str, Array]:
+        return user_keys.picked(_reported(sim), self.tracked)
 
     def _restart(self, state: BraxState, ended: Array, ahead: Starts | None) -> BraxState:
         if ahead is None:
@@ -190,8 +225,9 @@ class BraxEnv(JaxEnv):
             sim = self._env.step(before, action)
         sim = jax.tree.map(lambda new, like: jnp.asarray(new, like.dtype), sim, self._example())
         # Ant and humanoid count a NaN height as healthy, so `done` cannot be trusted here.
-        physics = [getattr(sim.pipeline_state, name, sim.reward) for name in ("q", "qd")]
-        checked = jnp.concatenate([jnp.ravel(x) for x in (sim.obs, sim.reward, *physics)])
+        physics = [getattr(getattr(sim, part, None), name, None) for part, name in PHYSICS]
+        watched = jax.tree.leaves((sim.obs, sim.reward, physics))
+        checked = jnp.concatenate([jnp.ravel(x) for x in watched])
         return sim, jnp.all(jnp.abs(checked) < LARGEST_SANE_VALUE)
 
     def _example(self) -> Any:
@@ -217,17 +253,23 @@ class BraxEnv(JaxEnv):
 
         def step(sim: Any, action: Array) -> Any:
             sim, valid = self._step(sim, action)
-            return sim, (sim.reward, sim.done, valid)
+            return sim, (sim.reward, sim.done, valid, self._tracked(sim))
 
         action = jax.ShapeDtypeStruct(self.spec.action_shape, jnp.float32)
         jaxpr = jax.make_jaxpr(step)(self._example(), action).jaxpr
         nothing = jax.tree.map(lambda _: False, self._example())
-        needed, structure = jax.tree.flatten(nothing.replace(obs=True))
+        seen = jax.tree.map(lambda _: True, nothing.obs)
+        needed, structure = jax.tree.flatten(nothing.replace(obs=seen))
+        outcome = [True] * (len(jaxpr.outvars) - len(needed))
         while True:
-            read = partial_eval.dce_jaxpr(jaxpr, [*needed, True, True, True])[1][:-1]
+            read = partial_eval.dce_jaxpr(jaxpr, [*needed, *outcome])[1][:-1]
             if (more := list(map(operator.or_, needed, read))) == needed:
                 return jax.tree.unflatten(structure, needed)
             needed = more
+
+
+def _reported(sim: Any) -> dict[str, Any]:
+    return {**getattr(sim, "info", {}), **getattr(sim, "metrics", {})}
 
 
 def _key(data: Array) -> Array:

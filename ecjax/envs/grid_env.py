@@ -1,5 +1,6 @@
 """Grid worlds, whose exact model also scores the policies that are learned on them."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,14 @@ from jax import Array
 
 from ecjax import mdp
 from ecjax.config.settings import SETTINGS
+from ecjax.envs import keys as user_keys
 from ecjax.envs.base import Env, JaxEnv, TimeStep
 from ecjax.envs.spaces import Spec
 from ecjax.mdp import gridmap
 from ecjax.mdp.gridmap import GridMap
 from ecjax.platforms import host_device
+
+REST_REWARD = "the rest reward"
 
 
 def names() -> list[str]:
@@ -27,14 +31,18 @@ def make(
     saved_text: str | None,
     time_limit: int | None = None,
     gamma: float = SETTINGS["gamma"].default,
+    track: tuple[str, ...] = (),
     **_: Any,
 ) -> JaxEnv:
+    user_keys.refuse_unknown_tracked(f"grid/{name}", track, GridEnv.tracked)
     grid = GridMap.parse(saved_text) if saved_text else GridMap.load(name)
     return _shared_env(grid, gamma, time_limit or max(1000, 4 * int(grid.free.sum())))
 
 
 class GridEnv(JaxEnv):
     can_render = True
+    tracked = ("falls",)
+    _rest_reward: Array | None = None
 
     def __init__(self, grid: GridMap, gamma: float | None, time_limit: int) -> None:
         """Without `gamma`, the reward that depends on it is NaN until `with_hparams` sets it."""
@@ -43,9 +51,10 @@ class GridEnv(JaxEnv):
         if gamma is not None:
             self._model, self._host = grid.mdp(gamma), host_device()
             resting = rewards[np.isnan(grid.moves(np.nan)[1])]
-            self.hparams = {"the rest reward": resting[0]} if resting.size else {}
+            self.hparams = {REST_REWARD: np.asarray(resting[0], np.float32)} if resting.size else {}
         # One table, so that a step is one lookup. Float32 holds the cell numbers exactly.
-        self._moves = np.stack([reached, rewards, ends], axis=-1).reshape(-1, 3).astype(np.float32)
+        self._moves = np.stack([reached, rewards, ends, grid.falls], axis=-1)
+        self._moves = self._moves.reshape(-1, 4).astype(np.float32)
         self.spec = Spec(
             "grid",
             time_limit,
@@ -63,13 +72,12 @@ class GridEnv(JaxEnv):
     def generic(self) -> Env:
         return _shared_env(self._grid, None, self.spec.time_limit)
 
-    def with_hparams(self, outcome: TimeStep, hparams: Mapping[str, Array]) -> TimeStep:
-        if "the rest reward" not in hparams:
-            return outcome
-        reward = jnp.where(
-            jnp.isnan(outcome.reward), hparams["the rest reward"][:, None], outcome.reward
-        )
-        return outcome._replace(reward=reward, score=reward)
+    def with_hparams(self, hparams: Mapping[str, Array], count: int) -> JaxEnv:
+        if REST_REWARD not in hparams:
+            return self
+        env = copy.copy(self)
+        env._rest_reward = jnp.repeat(hparams[REST_REWARD], count)
+        return env
 
     def reset(self, keys: Array) -> tuple[Any, Array]:
         start = jnp.full(len(keys), self._start, jnp.int32)
@@ -82,10 +90,13 @@ class GridEnv(JaxEnv):
         move = cell * len(gridmap.MOVES) + actions
         found = jnp.asarray(self._moves).at[move].get(mode="promise_in_bounds")
         reached, reward, terminated = found[:, 0].astype(jnp.int32), found[:, 1], found[:, 2] != 0
+        if self._rest_reward is not None:
+            reward = jnp.where(jnp.isnan(reward), self._rest_reward, reward)
         ended = terminated | (time + 1 >= self.spec.time_limit)
         cell = jnp.where(ended, self._start, reached)
         state = cell, jnp.where(ended, 0, time + 1)
-        return state, TimeStep(cell, reached, reward, terminated, ended, reward)
+        info = {"falls": found[:, 3]}
+        return state, TimeStep(cell, reached, reward, terminated, ended, reward, None, info)
 
     def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
         from PIL.ImageColor import getrgb

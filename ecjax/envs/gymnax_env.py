@@ -1,6 +1,5 @@
 """gymnax tasks, and any object with their interface."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -11,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ecjax.envs.base import TRIAL_STEPS, JaxEnv, TimeStep, rendering
-from ecjax.envs.spaces import make_spec, narrowed
-from ecjax.errors import InputError, trying
+from ecjax.envs import keys as user_keys
+from ecjax.envs.base import TimeStep, rendering
+from ecjax.envs.spaces import Spec, make_spec
+from ecjax.envs.vmapped import VmappedEnv
+from ecjax.errors import InputError
 
 
 def names() -> list[str]:
@@ -22,22 +23,27 @@ def names() -> list[str]:
     return sorted(gymnax.registered_envs)
 
 
-def make(name: str, time_limit: int | None = None, **_: Any) -> "GymnaxEnv":
+def make(
+    name: str, time_limit: int | None = None, track: tuple[str, ...] = (), **_: Any
+) -> "GymnaxEnv":
     import gymnax
 
     task, params = gymnax.make(name)
-    env = GymnaxEnv(f"gymnax/{name}", task, params, time_limit, "last")
+    env = GymnaxEnv(f"gymnax/{name}", task, params, time_limit, "last", track)
     env.details = {"library": "gymnax", "version": version("gymnax")}
     env.takes_any_key = True
-    if name.endswith("-MinAtar"):
-        # The cells are 0 or 1, so replay needs only a quarter of the memory.
-        env.spec = dataclasses.replace(env.spec, obs_dtype="bool")
     return env
 
 
-class GymnaxEnv(JaxEnv):
+class GymnaxEnv(VmappedEnv):
     def __init__(
-        self, name: str, env: Any, params: Any, time_limit: int | None, channels: str | None = None
+        self,
+        name: str,
+        env: Any,
+        params: Any,
+        time_limit: int | None = None,
+        channels: str | None = None,
+        track: tuple[str, ...] = (),
     ) -> None:
         if not hasattr(params, "max_steps_in_episode"):
             raise InputError(
@@ -49,76 +55,91 @@ class GymnaxEnv(JaxEnv):
             params = params.replace(
                 max_steps_in_episode=0 * params.max_steps_in_episode + time_limit
             )
-        self._name, self._env, self._params = name, env, params
-        spaces = env.observation_space(params), env.action_space(params)
-        self.spec = make_spec(name, *spaces, params.max_steps_in_episode, channels=channels)
+        self._env, self._channels = env, channels
+        super().__init__(name, params, track)
         self.details = {"library": "gymnax-style"}
-        self.can_render = self.spec.family == "image" or hasattr(env, "render")
-
-        def first_step(key: Array) -> Any:
-            obs, state = env.reset(key, params)
-            return obs, env.step(key, state, spaces[1].sample(key), params)
-
-        obs, result = jax.eval_shape(lambda: first_step(jax.random.key(0)))
-        if len(result) != 6 or "final_observation" not in result[-1]:
-            raise InputError(
-                f"{name} hides its true final observation; make step return (obs, state, reward, "
-                'terminated, truncated, info) with info["final_observation"], as gymnax 1.x does'
-            )
-        for shape in (each.shape for each in (obs, result[0], result[-1]["final_observation"])):
-            self.spec.check_obs(name, np.empty((0, *shape)))
-        self.spec = dataclasses.replace(self.spec, task_obs_dtype=narrowed(obs.dtype))
-
-    def try_out(self) -> None:
-        if not self.users_code:
-            return
-        from gymnax.environments.environment import Environment
-
-        # The same task, with its observations left as they come.
-        raw = copy.copy(self)
-        raw.spec = dataclasses.replace(self.spec, obs_dtype="float32", first_state=0)
-        with trying(self._name):
-            trial = jax.jit(lambda: raw.play_randomly(TRIAL_STEPS)).trace()
-            # gymnax's own `step` gets the final observation right, and tracing has found the rest.
-            is_plain = getattr(type(self._env), "step", None) is Environment.step
-            if is_plain and raw.spec == self.spec:
-                return
-            first, steps = jax.device_get(trial.lower().compile()())
-        self.spec.check_obs(self._name, np.concatenate([first, *steps.obs, *steps.final_obs]))
-        going_on = ~steps.ended
-        if not np.allclose(steps.obs[going_on], steps.final_obs[going_on], equal_nan=True):
-            raise InputError(
-                f'{self._name} gives an info["final_observation"] that differs from its '
-                "observation within an episode; make its wrapper change both alike"
-            )
+        self._shows_pictures = self.spec.family == "image" and not self.spec.obs_parts
+        self.can_render = self._shows_pictures or hasattr(env, "render")
 
     def reset(self, keys: Array) -> tuple[Any, Array]:
-        obs, state = jax.vmap(lambda key: self._env.reset(key, self._params))(keys)
+        obs, state = self._over_envs(lambda params, key: self._env.reset(key, params), keys)
         return state, self.spec.agent_obs(obs)
 
     def step(
         self, state: Any, actions: Array, keys: Array, restart: bool = True, ahead: Any = None
     ) -> tuple[Any, TimeStep]:
-        obs, state, reward, terminated, truncated, info = jax.vmap(
-            lambda *inputs: self._env.step(*inputs, self._params)
-        )(keys, state, actions)
+        def one(params: Any, *inputs: Any) -> Any:
+            *result, info = self._env.step(*inputs, params)
+            return *result, info["final_observation"], user_keys.picked(info, self.tracked)
+
+        obs, state, reward, terminated, truncated, final_obs, info = self._over_envs(
+            one, keys, state, actions
+        )
         reward = reward.reshape(len(keys)).astype(jnp.float32)
         terminated, truncated = (x.reshape(len(keys)).astype(bool) for x in (terminated, truncated))
         return state, TimeStep(
             obs=self.spec.agent_obs(obs),
-            final_obs=self.spec.agent_obs(info["final_observation"]),
+            final_obs=self.spec.agent_obs(final_obs),
             reward=reward,
             terminated=terminated,
             ended=terminated | truncated,
             score=reward,
+            info=info,
         )
+
+    def _declared_spec(self) -> Spec:
+        env, params = self._env, self._params
+        spaces = env.observation_space(params), env.action_space(params)
+        spec = make_spec(self._name, *spaces, params.max_steps_in_episode, channels=self._channels)
+        # MinAtar's cells are 0 or 1, so replay needs only a quarter of the memory.
+        is_minatar = self._name.startswith("gymnax/") and self._name.endswith("-MinAtar")
+        return dataclasses.replace(spec, obs_dtype="bool") if is_minatar else spec
+
+    def _first_step(self, params: Any, key: Array, action: Array) -> tuple[list[Any], Any]:
+        obs, state = self._env.reset(key, params)
+        result = self._env.step(key, state, action, params)
+        if len(result) != 6 or "final_observation" not in result[-1]:
+            raise InputError(
+                f"{self._name} hides its true final observation; make step return (obs, state, "
+                'reward, terminated, truncated, info) with info["final_observation"], as gymnax '
+                "1.x does, or write it as an ecjax.envs.JaxTask"
+            )
+        info = dict(result[-1])
+        return [obs, result[0], info.pop("final_observation")], info
+
+    def _try_out(self) -> None:
+        from gymnax.environments.environment import Environment
+
+        trial = self._raw_trial()
+        # gymnax's own `step` gets the final observation right, and tracing has found the rest.
+        is_plain = getattr(type(self._env), "step", None) is Environment.step
+        if is_plain and self.spec.obs_dtype == "float32" and not self.spec.obs_parts:
+            return
+        steps = self._check_trial(trial)
+        within = (self.spec.agent_obs(obs)[~steps.ended] for obs in (steps.obs, steps.final_obs))
+        if not np.allclose(next(within), next(within), equal_nan=True):
+            raise InputError(
+                f'{self._name} gives an info["final_observation"] that differs from its '
+                "observation within an episode; make its wrapper change both alike"
+            )
+
+    def _completed(self, values: dict[str, Any]) -> dict[str, Any]:
+        if "max_steps_in_episode" in values:
+            raise InputError("env_params.max_steps_in_episode is ecjax's time_limit; set that")
+        is_cart_pole = type(self._params).__module__.endswith("classic_control.cartpole")
+        if not is_cart_pole or not values.keys() & {"masscart", "masspole", "length"}:
+            return values
+        # gymnax keeps these apart, and would simulate a pole that cannot exist.
+        new = self._params.replace(**values)
+        total, moment = new.masscart + new.masspole, new.masspole * new.length
+        return {"total_mass": total, "polemass_length": moment} | values
 
     def pictures(self, episode: Sequence[tuple[Any, Any]]) -> Iterator[np.ndarray]:
         from matplotlib import colormaps, pyplot
 
         for state, seen in episode:
             obs = np.asarray(self.spec.channels_last(seen))
-            if self.spec.family != "image":
+            if not self._shows_pictures:
                 with rendering():
                     figure, _ = self._env.render(jax.tree.map(jnp.asarray, state), self._params)
                 figure.canvas.draw()

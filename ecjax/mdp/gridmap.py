@@ -81,6 +81,12 @@ class GridMap:
         """The map's own noise level per state, if it has one."""
         return None if self.alpha_rows is None else np.array(self.alpha_rows)[self.free]
 
+    @property
+    def falls(self) -> np.ndarray:
+        """Whether each move goes over the cliff, `[S, 4]`."""
+        aim = np.argwhere(self.free)[:, None] + 1 + MOVES
+        return np.pad(self.cells, 1, constant_values="#")[aim[..., 0], aim[..., 1]] == "C"
+
     def moves(self, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The next state, the reward and whether the episode ends, each `[S, 4]`."""
         options = dict(self.options)

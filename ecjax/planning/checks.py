@@ -8,11 +8,14 @@ from ecjax.config.declaring import Setting
 from ecjax.config.settings import SETTINGS
 from ecjax.envs import Env
 from ecjax.errors import InputError, suggest
-from ecjax.store.rows import COLUMNS
+from ecjax.store.rows import COLUMNS, tracked_columns
 
 # Keywords of the calls and files, and columns of the tables.
 TAKEN = {*COLUMNS, "seed", "case", "when", "out", "progress", "callback", "folder", "failed"}
-TAKEN = {*TAKEN, "x64", "code", "ecjax", "library", "test_noise", "error"} - {"loss", "mean_q"}
+TAKEN = {*TAKEN, "x64", "code", "ecjax", "library", "env_params", "test_noise", "error"} - {
+    "loss",
+    "mean_q",
+}
 MAX_ROWS_PER_RUN = 100_000
 MAX_STEPS_PER_ROLLOUT = 10**7
 
@@ -62,6 +65,7 @@ def check_variant(settings: dict[str, Any], agent: Definition, env: Env) -> None
     _check_noise(settings, env)
     _check_network(settings, env)
     _check_sizes(settings, env)
+    _check_tracked(agent, env)
     agent.check(settings)
 
 
@@ -76,6 +80,16 @@ def _check_noise(settings: dict[str, Any], env: Env) -> None:
             )
     if settings.get("alpha") == "map" and env.alpha_map is None:
         raise InputError(f'alpha = "map", but {name} has no α per cell; give a number')
+
+
+def _check_tracked(agent: Definition, env: Env) -> None:
+    for key in env.tracked:
+        for column in tracked_columns([key]):
+            if column in TAKEN or column in agent.all_settings or column in agent.metrics:
+                raise InputError(
+                    f"tracking {key!r} would make a column {column}, which has another meaning; "
+                    "give the key another name in a wrapper"
+                )
 
 
 def _check_network(settings: dict[str, Any], env: Env) -> None:

@@ -129,7 +129,7 @@ def find_groups(plan: Plan) -> dict[int, Group]:
 
     def group_of(variant: Variant) -> Group:
         settings, env = variant.settings, variant.env
-        static = loader.static(variant.agent, settings, env.spec)
+        static = loader.static(variant.agent, settings | {"track": env.tracked}, env.spec)
         schedule = section_of(Schedule, settings)
         group = Group(static, env.generic, signature(variant.hparams), schedule)
         trial.add(variant, static, group.hparams)

@@ -16,11 +16,13 @@ from ecjax.config import parse
 from ecjax.config.declaring import Setting
 from ecjax.config.parse import Case, Config
 from ecjax.config.settings import (
+    ENV_PARAMS,
     SETTINGS,
     LaunchOptions,
     LayoutOptions,
     Seeds,
     section_of,
+    task_parameters,
 )
 from ecjax.config.values import MAX_RUNS
 from ecjax.errors import InputError
@@ -28,7 +30,7 @@ from ecjax.planning import checks, defaults, loading
 from ecjax.training.hparams import HParams, hparams_of
 
 MAX_VARIANTS = 20_000
-ENV_OPTIONS = ("time_limit", "backend", "channels", "sticky_actions", "gamma")
+ENV_OPTIONS = ("time_limit", "backend", "channels", "sticky_actions", "gamma", "track")
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ def make_plan(config: Config, as_format_1: bool = False, order: Sequence[str] = 
     if "env" not in config.axes:
         raise InputError("no environment was given; add --env, such as --env gymnax/CartPole-v1")
     definitions = _definitions(config)
-    declared = _declared(definitions, order)
+    parameters = task_parameters(config.names)
+    declared = _declared(definitions, parameters, order)
     parse.refuse_unknown(config.names, declared)
     single = {name: values[0] for name, values in config.axes.items()}
     seeds, layout = section_of(Seeds, single), section_of(LayoutOptions, single)
@@ -107,8 +110,8 @@ def make_plan(config: Config, as_format_1: bool = False, order: Sequence[str] = 
         )
 
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    made: dict[Any, envs.Env] = {}
-    resolved = [_resolve(point, config, definitions, made, as_format_1) for point in points]
+    maker = envs.Maker(config.objects)
+    resolved = [_resolve(point, config, definitions, maker, as_format_1) for point in points]
     for case in (Case({}, axes), *config.cases):
         reached = [v for p, v in zip(points, resolved, strict=True) if case.matches(p)]
         for name in case.values:
@@ -118,7 +121,8 @@ def make_plan(config: Config, as_format_1: bool = False, order: Sequence[str] = 
     # An axis that does not apply to a variant would otherwise repeat it.
     distinct = {tuple(variant.settings.items()): variant for variant in resolved}
     own = {n: s for v in reversed(resolved) for n, s in v.agent.settings.items()}
-    declared = {n: own.get(n, s) for n, s in declared.items() if n in own or n in SETTINGS}
+    in_use = SETTINGS | own | parameters
+    declared = {name: in_use[name] for name in declared if name in in_use}
     whole = _resolved_config(axes, points, resolved, list(declared))
     fixed = {k: (v,) for k, v in (vars(seeds) | vars(layout)).items() if v is not None}
     grids = {v.settings["env"]: v.env.details["map"] for v in resolved if "map" in v.env.details}
@@ -146,8 +150,11 @@ def _definitions(config: Config) -> dict[str, Definition]:
     return {name: loading.definition(name, config.objects) for name in names}
 
 
-def _declared(definitions: dict[str, Definition], order: Sequence[str]) -> dict[str, Setting]:
+def _declared(
+    definitions: dict[str, Definition], parameters: dict[str, Setting], order: Sequence[str]
+) -> dict[str, Setting]:
     found = {n: s for agent in definitions.values() for n, s in agent.all_settings.items()}
+    found |= parameters
     return {name: found[name] for name in order if name in found} | found
 
 
@@ -155,7 +162,7 @@ def _resolve(
     point: dict[str, Any],
     config: Config,
     definitions: dict[str, Definition],
-    made: dict[Any, envs.Env],
+    maker: envs.Maker,
     as_format_1: bool,
 ) -> Variant:
     given = dict(point)
@@ -170,10 +177,10 @@ def _resolve(
         options.pop("gamma", None)
     if as_format_1:
         options.setdefault("channels", "last")
-    key = (env_id, *options.items())
-    if key not in made:
-        made[key] = envs.make(env_id, config.objects, **options)
-    env, spec = made[key], made[key].spec
+    parameters = {name: given[name] for name in task_parameters(given)}
+    params = {name.removeprefix(ENV_PARAMS): value for name, value in parameters.items()}
+    env = maker.make(env_id, params, **options)
+    spec = env.spec
 
     agent = definitions[given.setdefault("agent", agents.DEFAULT[spec.actions].name)]
     checks.check_fit(given, agent, env)
@@ -194,6 +201,7 @@ def _resolve(
         for name, setting in declared.items()
         if values.get(name) is not None and setting.applies(run)
     }
+    settings |= parameters
     checks.check_variant(settings, agent, env)
     is_uncut = run["is multi-step"] and not settings.get("cut_returns")
     return Variant(settings, agent, env, bool(is_uncut or agent.has_noisy_target(run)))
@@ -218,6 +226,7 @@ def _resolved_config(
         # An add-on, or a setting with no default, must stay unset where it is unset.
         declared = (each.all_settings[name] for each in definitions if name in each.all_settings)
         may_be_unset = any(setting.default is None or setting.add_on for setting in declared)
+        may_be_unset |= name.startswith(ENV_PARAMS)
         needs_every_point = may_be_unset and len(used) < len(pairs)
         deciding = _deciding_axes(swept, pairs if needs_every_point else used)
         for point, value in used:

@@ -12,7 +12,7 @@ import ecjax
 from ecjax import fingerprint, plugins
 from ecjax.agents import Definition
 from ecjax.config.parse import TAKES_FUNCTIONS, TAKES_OBJECTS
-from ecjax.config.settings import SETTINGS
+from ecjax.config.settings import ENV_PARAMS, SETTINGS
 from ecjax.errors import InputError
 from ecjax.fingerprint import Fingerprint
 from ecjax.planning import layout
@@ -44,7 +44,7 @@ def describe(plan: Plan, parts: list[dict[str, Any]], **more: Any) -> Manifest:
     own = {
         name: {"default": each.default, "add_on": each.add_on, "criterion": each.criterion}
         for name, each in plan.declared.items()
-        if name not in SETTINGS
+        if name not in SETTINGS and not name.startswith(ENV_PARAMS)
     }
     settings = [variant.settings for variant in plan.variants]
     noisy = [variant.has_noisy_target for variant in plan.variants]

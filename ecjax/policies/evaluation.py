@@ -71,7 +71,7 @@ def evaluate(
         threads = max(hardware.cores // workers, 1)
         tested = dataclasses.replace(trained, static=trained.static.testing(count))
         testing = tested.program(len(chosen))
-        returns = testing.test_returns(trained.env, subjects, step, device, threads)
+        returns = testing.test_means(trained.env, subjects, step, device, threads)["return"]
         columns = {"step": step, "test_noise": noise, "episodes": count, "test_return": returns}
         table = pd.DataFrame({"run": chosen, **columns})[: len(runs) * len(own)]
         table.loc[table["run"].isin(saved.failed_runs()), "test_return"] = np.nan

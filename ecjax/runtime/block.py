@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,11 @@ from ecjax.envs import HostEnv, Pool
 from ecjax.errors import InputError
 from ecjax.planning.layout import Group, Part
 from ecjax.planning.plan import Plan
+from ecjax.runtime import measuring
 from ecjax.runtime.host_stages import HostStages
 from ecjax.store import snapshot
-from ecjax.store.rows import measures, row_type
 from ecjax.training import loop, seeding
+from ecjax.training.hparams import AS_TRAINED, TEST_NOISE, HParams
 from ecjax.training.program import Readings
 
 # Short enough to answer a signal at once, long enough to hide the host's work.
@@ -104,7 +105,7 @@ class Block:
     @property
     def finished(self) -> bool:
         is_at_end = self._logged_cycle >= self.timetable.last
-        return is_at_end and (not self._testing or is_tested(self.rows[-1]))
+        return is_at_end and (not self._testing or measuring.is_tested(self.rows[-1]))
 
     @property
     def mark(self) -> tuple[int, ...]:
@@ -236,33 +237,48 @@ class Block:
     def _measure(self, halted: Callable[[], bool], clock: Callable[[], float]) -> None:
         assert self.state is not None
         state, cycle, device = self.state, self.cycle, self.placement.device
-        returns = None
-        if self._testing and self.timetable.test_is_due(cycle):
-            subjects = self._seeds, state.learner, self._hparams
-            step, threads = cycle * self.timetable.steps_per_cycle, self.placement.threads
-            returns = self.program.test_returns(
-                self.group.env, subjects, step, device, threads, halted
-            )
+        is_due = self._testing and self.timetable.test_is_due(cycle)
+        tests = self._test(state.learner, halted) if is_due else {}
         if cycle == self._logged_cycle:
-            # The sweep was shortened to this row, which lacks only its test.
+            # The sweep was shortened to this row, which lacks only its tests.
             with self._changing():
                 if not halted():
-                    self.rows[-1] = _with_test(self.rows[-1], returns)
+                    self.rows[-1] = measuring.with_tests(self.rows[-1], tests)
             return
         readings, zeros = self.program.read(device, state.learner, state.counts, self._hparams)
         ahead = self._chunks_ahead(self.timetable.next_row(cycle, self._testing))
         # Exact gaps can take long, so a save waits for them only where that keeps a device busy.
-        row = None if ahead else self._row(cycle, readings, returns, clock)
+        row = None if ahead else self._row(cycle, readings, tests, clock)
         with self._changing():
             if halted():
                 return
             self.state = state._replace(counts=state.counts._replace(totals=zeros))
             self._queue(ahead)
-            self.rows.append(self._row(cycle, readings, returns, clock) if row is None else row)
+            self.rows.append(self._row(cycle, readings, tests, clock) if row is None else row)
             self._news.append(self.rows[-1])
 
+    def _test(self, learner: loop.Learner, halted: Callable[[], bool]) -> measuring.Columns:
+        """The usual test and, at the end, those at the training noise."""
+        static, where = self.group.static, self.placement
+
+        def means(kind: str, hparams: HParams, repeats: Iterable[int]) -> dict[str, np.ndarray]:
+            subjects, step = (self._seeds, learner, hparams), self.cycle * static.steps_per_cycle
+            found = self.program.test_means(
+                self.group.env, subjects, step, where.device, where.threads, halted, repeats
+            )
+            return {f"{kind}_{name}": values for name, values in found.items()}
+
+        columns = means("test", self._hparams, [0])
+        if self.cycle == self.timetable.last:
+            each, runs = static.settings.test_episodes, self.part.block_size
+            count = measuring.noisy_tests(self.group.schedule, static.spec.time_limit, each)
+            noise = jax.device_put(np.full(runs, AS_TRAINED, np.float32), where.device)
+            columns |= means("noisy", self._hparams | {TEST_NOISE: noise}, range(1, count + 1))
+            columns["noisy_episodes"] = np.full(runs, count * each)
+        return columns
+
     def _row(
-        self, cycle: int, readings: Readings, returns: np.ndarray | None, clock: Callable[[], float]
+        self, cycle: int, readings: Readings, tests: measuring.Columns, clock: Callable[[], float]
     ) -> np.ndarray:
         counts, is_finite, policies = jax.device_get(readings)
         totals, steps_per_cycle = counts.totals, self.timetable.steps_per_cycle
@@ -270,51 +286,19 @@ class Block:
             # What it has learned since its last save is wrong.
             self.is_sound = False
             raise InputError(self.group.static.user.noise_complaint)
-        row = np.full(self.part.block_size, np.nan, row_type(*totals.metrics))
+        track = self.group.static.settings.track
+        row = measuring.counted(counts, track)
         row["step"] = cycle * steps_per_cycle
-        with np.errstate(invalid="ignore"):
-            row["train_return"] = counts.recent_returns.sum(axis=1, dtype=float) / counts.filled
-            for name, total in totals.metrics.items():
-                row[name] = total / totals.updates
         if policies is not None:
             for env in dict.fromkeys(self._envs):
                 assert env.exact_gap is not None
                 own = np.array([each is env for each in self._envs])
                 gaps = env.exact_gap(np.stack(policies)[:, own])
                 row["gap_greedy"][own], row["gap_mixture"][own] = gaps
-        failed = totals.broken | ~is_finite
-        if returns is not None:
-            row["test_return"] = returns
-            failed |= ~np.isfinite(returns)
         first_bad = np.minimum(self._logged_cycle + 1 + totals.healthy_cycles.astype(int), cycle)
+        failed = totals.broken | ~is_finite
         row["failed_step"] = np.where(failed, first_bad * steps_per_cycle, np.nan)
-        for name in ("episodes", "updates", "invalid_steps"):
-            row[name] = getattr(totals, name)
         row = row[: len(self.runs)]
         row["run"], row["seconds"] = self.runs, clock()
-        _carry_on(row, self.rows[-1] if self.rows else None)
-        return row
-
-
-def is_tested(rows: np.ndarray) -> bool:
-    """Whether each of these rows has its test, or needs none because its run has failed."""
-    return not np.any(np.isnan(rows["test_return"]) & np.isnan(rows["failed_step"]))
-
-
-def _with_test(row: np.ndarray, returns: Any) -> np.ndarray:
-    row = row.copy()
-    row["test_return"] = returns[: len(row)]
-    failed = np.where(np.isfinite(row["test_return"]), np.nan, row["step"])
-    row["failed_step"] = np.fmin(row["failed_step"], failed)
-    _carry_on(row, None)
-    return row
-
-
-def _carry_on(row: np.ndarray, previous: np.ndarray | None) -> None:
-    """Add up the counts, and blank the measurements of runs that have failed."""
-    if previous is not None:
-        for name in ("episodes", "updates", "invalid_steps"):
-            row[name] += previous[name]
-        row["failed_step"] = np.fmin(row["failed_step"], previous["failed_step"])
-    for name in measures(row.dtype.names or ()):
-        row[name][~np.isnan(row["failed_step"])] = np.nan
+        row = measuring.carried_on(row, self.rows[-1] if self.rows else None, track)
+        return measuring.with_tests(row, tests)

@@ -33,6 +33,7 @@ class HostStages:
         self._donated = () if overlap and pool is not None else (0,)
         self._memory_hparams = jax.device_put(hparams, memory_device)
         self._num_envs = program.stages.static.settings.num_envs
+        self._track = program.stages.static.settings.track
         if pool is not None:
             self._obs = self._by_run(pool.reset())
 
@@ -58,7 +59,8 @@ class HostStages:
             by_env = jax.tree.map(_by_time, *(each._replace(obs=None) for each in outcomes))
             decided = jax.tree.map(_by_time, *decisions)
             outcome = jax.tree.map(lambda x: self._by_run(x).swapaxes(1, 2), by_env)
-            return None, loop.record(_by_time(*seen), decided, outcome)
+            amounts = counters.amounts(outcome, self._track, np)
+            return None, loop.record(_by_time(*seen), decided, outcome, amounts)
 
         for index in range(self._program.stages.static.settings.rollout):
             if index:

@@ -17,7 +17,8 @@ from ecjax.planning import memory
 from ecjax.planning.layout import Group, Part
 from ecjax.planning.repeating import Tried
 from ecjax.replay.n_step import close_episodes
-from ecjax.runtime.block import Block, Placement, Timetable, is_tested
+from ecjax.runtime.block import Block, Placement, Timetable
+from ecjax.runtime.measuring import is_tested
 from ecjax.store import saved_replay, snapshot
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.pieces import Entry, Piece
@@ -178,7 +179,9 @@ class Job:
             if latest is None or not latest.is_sound(with_replay=not can_share):
                 return
             saved = latest.state()
-            arrays = {index: snapshot.of_block(saved, index) for index in stale}
+            template = self.group.program(self.part.block_size).abstract_state
+            states = {i: snapshot.fill(template, snapshot.of_block(saved, i)) for i in stale}
+            arrays = {index: snapshot.named(state) for index, state in states.items()}
             if not can_share:
                 new.append(piece for piece in latest.replay() if piece.block in stale)
         for index, block in sound.items():
@@ -216,8 +219,8 @@ def _restored(block: Block, saved: snapshot.Arrays) -> State:
     state = snapshot.fill(template, saved, functools.cache(block.first_state))
     if isinstance(block.group.env, HostEnv):
         # The simulators start anew, so their open episodes are dropped unscored.
-        dropped: Any = np.zeros_like(state.counts.open_returns)
-        state = state._replace(counts=state.counts._replace(open_returns=dropped))
+        dropped: Any = np.zeros_like(state.counts.open_sums)
+        state = state._replace(counts=state.counts._replace(open_sums=dropped))
         if state.memory is not None:
             closed = close_episodes(state.memory.replay)
             state = state._replace(memory=state.memory._replace(replay=closed))

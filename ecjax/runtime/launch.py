@@ -25,6 +25,7 @@ from ecjax.runtime.hosts import Hosts
 from ecjax.store import lock, metrics
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import Folder, Manifest
+from ecjax.store.rows import tracked_columns
 from ecjax.store.saved import config_of
 
 
@@ -143,6 +144,7 @@ class _Launcher:
     def _driver(self, manifest: Manifest) -> Driver:
         plan, folder = self._plan, self._folder
         metrics = [name for variant in plan.variants for name in variant.agent.metrics]
+        metrics += [name for v in plan.variants for name in tracked_columns(v.env.tracked)]
         feed = live.Feed(
             folder, manifest, metrics, plan.launch_options.tensorboard, self._watch.callback
         )

@@ -48,7 +48,7 @@ class Checkpoint:
         from ecjax.store import arrays
 
         saved = arrays.read(self.path / STATE)
-        return {migrations.array_name(name): array for name, array in saved.items()}
+        return migrations.arrays(saved)
 
     def entries(self) -> list[Entry] | None:
         """Its pieces, oldest first. None in format 1, where a checkpoint held its own replay."""

@@ -10,7 +10,7 @@ import tomli_w
 
 from ecjax.config import parse
 from ecjax.config.declaring import Setting
-from ecjax.config.settings import SETTINGS, Seeds, section_of
+from ecjax.config.settings import SETTINGS, Seeds, section_of, task_parameters
 from ecjax.errors import InputError
 from ecjax.store.files import Location
 from ecjax.store.migrations import FORMAT, migrated
@@ -53,7 +53,8 @@ class Manifest:
 
     @property
     def declared(self) -> dict[str, Setting]:
-        return SETTINGS | {name: Setting("", **how) for name, how in self.agent_settings.items()}
+        own = {name: Setting("", **how) for name, how in self.agent_settings.items()}
+        return SETTINGS | own | task_parameters({name for v in self.variants for name in v})
 
     @property
     def runs(self) -> list[int]:

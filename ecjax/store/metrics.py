@@ -18,6 +18,7 @@ from ecjax.config import differences
 from ecjax.errors import InputError
 from ecjax.store.checkpoints import PartCheckpoints
 from ecjax.store.folder import METRICS, Folder, Manifest
+from ecjax.store.migrations import SINCE_FORMAT_3
 from ecjax.store.rows import COLUMNS, COUNTS, joined
 
 
@@ -45,6 +46,8 @@ def table(manifest: Manifest, history: Sequence[np.ndarray]) -> pd.DataFrame:
     if not any("map" in task["details"] for task in manifest.environments):
         measured = measured.drop(columns=["gap_mixture", "gap_greedy"])
     measured = measured.astype(dict.fromkeys(("run", "step", *COUNTS), "Int64"))
+    if manifest.first_format < 3:
+        measured = measured.drop(columns=[n for n in SINCE_FORMAT_3 if measured[n].isna().all()])
     return with_settings(manifest, measured.round({"seconds": 3}))
 
 

@@ -7,7 +7,19 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-FORMAT = 2
+import numpy as np
+
+FORMAT = 3
+SINCE_FORMAT_3 = (
+    "train_length",
+    "test_length",
+    "terminations",
+    "noisy_return",
+    "noisy_length",
+    "noisy_episodes",
+)
+WIDENED = ("counts.open_sums", "counts.recent_sums", "counts.totals.events")
+"""Arrays whose last axis has grown. What an older checkpoint did not count is unknown."""
 Content = dict[str, Any]
 
 
@@ -42,10 +54,25 @@ def _agents_of_1(variants: list[Content]) -> Content:
     return {"agent_settings": own, "noisy_targets": list(map(values_noise, variants))}
 
 
-STEPS: dict[int, Callable[[Content], Content]] = {1: _from_1}
+def _from_2(content: Content) -> Content:
+    """Only the checkpoints differ: see `arrays`."""
+    return content
 
 
-def array_name(saved: str) -> str:
+STEPS: dict[int, Callable[[Content], Content]] = {1: _from_1, 2: _from_2}
+
+
+def arrays(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A checkpoint's state as it is laid out today. Formats 1 and 2 summed only the return."""
+    found = {_array_name(name): array for name, array in saved.items()}
+    if "counts.open_returns" in found:
+        for kind in ("open", "recent"):
+            found[f"counts.{kind}_sums"] = found.pop(f"counts.{kind}_returns")[..., None]
+        found["counts.totals.events"] = np.full((*found["counts.filled"].shape, 2, 1), np.nan, "f")
+    return found
+
+
+def _array_name(saved: str) -> str:
     """Today's name for an array of a checkpoint. No former name has been given a new meaning."""
     summed = re.sub(r"^tally\.totals\.(?=(loss|mean_q)$)", "tally.totals.metrics.", saved)
     return re.sub(r"^tally\.", "counts.", summed)

@@ -5,16 +5,25 @@ from collections.abc import Iterable
 
 import numpy as np
 
-MEASURES = ("train_return", "test_return", "gap_mixture", "gap_greedy", "loss", "mean_q")
-COUNTS = ("episodes", "updates", "invalid_steps", "failed_step")
+PLAYED = ("train", "test", "noisy")
+"""The episodes that means are taken over. The last are tests at the training noise."""
+MEASURES = (
+    *(f"{episodes}_{summed}" for summed in ("return", "length") for episodes in PLAYED),
+    *("gap_mixture", "gap_greedy", "loss", "mean_q"),
+)
+COUNTS = ("episodes", "terminations", "noisy_episodes", "updates", "invalid_steps", "failed_step")
 COLUMNS = ("run", "step", *MEASURES, *COUNTS, "seconds")
 
 
 @functools.cache
 def row_type(*metrics: str) -> np.dtype:
-    """The usual columns and an agent's own. NaN is "not measured", and counts stay exact."""
+    """The usual columns and any others. NaN is "not measured", and counts stay exact."""
     names = "run", "step", *measures(metrics), *COUNTS, "seconds"
     return np.dtype([(name, np.float64) for name in names])
+
+
+def tracked_columns(track: Iterable[str]) -> list[str]:
+    return [f"{kind}_{key}" for key in track for kind in (*PLAYED, "total")]
 
 
 def measures(columns: Iterable[str]) -> tuple[str, ...]:

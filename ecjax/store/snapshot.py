@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from ecjax.errors import InputError
+from ecjax.store.migrations import WIDENED
 from ecjax.training.loop import State
 
 Arrays = dict[str, np.ndarray]
@@ -49,6 +50,9 @@ def fill(template: State, saved: Arrays, initial: Callable[[], State] | None = N
             fresh = named(initial()) if initial and wanted.size else {}
             return np.asarray(fresh.get(name, np.zeros(wanted.shape, wanted.dtype)))
         found = saved.get(name)
+        if found is not None and name in WIDENED and found.shape[-1] == 1:
+            unknown = np.full((*found.shape[:-1], wanted.shape[-1] - 1), np.nan, found.dtype)
+            found = np.concatenate([found, unknown], axis=-1)
         if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             is_width = found is not None and found.shape == wanted.shape
             fix = "set JAX_ENABLE_X64 as it was, and " * is_width

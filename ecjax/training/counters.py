@@ -1,12 +1,14 @@
 """What one run counts as it trains."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ecjax.agents.base import Metrics
+from ecjax.envs import TimeStep
 
 
 class Totals(NamedTuple):
@@ -21,19 +23,40 @@ class Totals(NamedTuple):
     broken: Array
     bad_noise: Array | None
     """Whether a user's noise function gave a value that is not allowed."""
+    events: Array
+    """Terminations, and each tracked number: their sums, and below those what rounding lost."""
 
 
 class Counts(NamedTuple):
-    open_returns: Array
-    """The return so far in each environment."""
-    recent_returns: Array
+    """The last axis of the sums is that of `summed`."""
+
+    open_sums: Array
+    """Of the episode under way in each environment."""
+    recent_sums: Array
     """A ring of the last K whole episodes."""
     position: Array
     filled: Array
     totals: Totals
 
 
-def init(num_envs: int, window: int, metrics: tuple[str, ...], watch_noise: bool = False) -> Counts:
+def summed(track: Sequence[str]) -> tuple[str, ...]:
+    """What is added up over an episode."""
+    return "return", "length", *track
+
+
+def amounts(outcome: TimeStep, track: Sequence[str], numpy: Any = jnp) -> Any:
+    """What a step adds to each of those, on a new last axis."""
+    tracked = [(outcome.info or {})[key] for key in track]
+    return numpy.stack([outcome.score, numpy.ones_like(outcome.score), *tracked], axis=-1)
+
+
+def init(
+    num_envs: int,
+    window: int,
+    metrics: tuple[str, ...],
+    watch_noise: bool = False,
+    track: Sequence[str] = (),
+) -> Counts:
     real, whole = jnp.float32(0), jnp.uint32(0)
     never = jnp.bool_(False)
     totals = Totals(
@@ -44,18 +67,27 @@ def init(num_envs: int, window: int, metrics: tuple[str, ...], watch_noise: bool
         whole,
         never,
         never if watch_noise else None,
+        jnp.zeros((2, 1 + len(track)), jnp.float32),
     )
-    returns = jnp.zeros(num_envs, jnp.float32), jnp.zeros(window, jnp.float32)
-    return Counts(*returns, jnp.int32(0), jnp.int32(0), totals)
+    sums = (jnp.zeros((size, len(summed(track))), jnp.float32) for size in (num_envs, window))
+    return Counts(next(sums), next(sums), jnp.int32(0), jnp.int32(0), totals)
 
 
 def add_steps(
-    counts: Counts, score: Array, ended: Array, valid: Array | None, bad_noise: Array | None = None
+    counts: Counts,
+    added: Array,
+    terminated: Array,
+    ended: Array,
+    valid: Array | None,
+    bad_noise: Array | None = None,
 ) -> Counts:
-    """Count a rollout, `[T, E]`."""
+    """Count a rollout, `[T, E]`. `added` are its `amounts`."""
+    # On Atari a lost life terminates without ending the episode.
+    events = jnp.concatenate([(terminated & ended)[..., None], added[..., 2:]], axis=-1)
     totals = counts.totals._replace(
         episodes=counts.totals.episodes + jnp.sum(ended, dtype=jnp.uint32),
-        broken=counts.totals.broken | ~jnp.isfinite(jnp.sum(score)),
+        broken=counts.totals.broken | ~jnp.isfinite(jnp.sum(added[..., 0])),
+        events=_compensated_add(counts.totals.events, jnp.sum(events, axis=(0, 1))),
     )
     if valid is not None:
         invalid = totals.invalid_steps + jnp.sum(~valid, dtype=jnp.uint32)
@@ -65,20 +97,27 @@ def add_steps(
 
     def accumulate(so_far: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         total = so_far + step[0]
-        return jnp.where(step[1], 0, total), total
+        return jnp.where(step[1][:, None], 0, total), total
 
-    open_returns, returns = jax.lax.scan(accumulate, counts.open_returns, (score, ended))
-    window = len(counts.recent_returns)
+    open_sums, sums = jax.lax.scan(accumulate, counts.open_sums, (added, ended))
+    window = len(counts.recent_sums)
     rank = jnp.cumsum(ended.ravel(), dtype=jnp.int32)
     kept = ended.ravel() & (rank > rank[-1] - window)
     slots = jnp.where(kept, (counts.position + rank - 1) % window, window)
     return Counts(
-        open_returns,
-        counts.recent_returns.at[slots].set(returns.ravel(), mode="drop"),
+        open_sums,
+        counts.recent_sums.at[slots].set(sums.reshape(ended.size, -1), mode="drop"),
         (counts.position + rank[-1]) % window,
         jnp.minimum(counts.filled + rank[-1], window),
         totals,
     )
+
+
+def _compensated_add(pair: Array, more: Array) -> Array:
+    """Kahan's sum. A plain float32 would stop counting at 16.8 million."""
+    total, lost = pair
+    more += lost
+    return jnp.stack([total + more, more - ((total + more) - total)])
 
 
 def add_update(totals: Totals, metrics: Metrics, count: int) -> Totals:

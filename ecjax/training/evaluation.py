@@ -1,7 +1,7 @@
 """Testing a block's policies, on environments and random streams of their own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,18 +12,23 @@ from jax import Array
 from ecjax import exploration, platforms
 from ecjax.agents.base import BOUNDS, at
 from ecjax.envs import Pool
-from ecjax.training import interface, loop, seeding
+from ecjax.training import counters, interface, seeding
 from ecjax.training.cadence import STEPS_PER_DECISION
-from ecjax.training.hparams import TEST_NOISE, HParams
+from ecjax.training.hparams import AS_TRAINED, TEST_NOISE, HParams
 from ecjax.training.loop import Learner, PureStages
+from ecjax.training.world import start_envs, step_envs
 
 
-def first_keys(seeds: Array, step: Array) -> Array:
-    """Key chains for a test, which depend on when it happens but not on earlier tests."""
+def first_keys(seeds: Array, step: Array, repeat: Array) -> Array:
+    """Key chains for a test, which depend on when it happens but not on earlier tests.
+
+    Each `repeat` of it has others.
+    """
 
     def one_run(seed: Array) -> Array:
-        key = seeding.stream_key(seed, seeding.Stream.TESTING)
-        return jax.random.key_data(jax.random.fold_in(key, step))
+        first = jax.random.fold_in(seeding.stream_key(seed, seeding.Stream.TESTING), step)
+        later = jax.random.fold_in(first, repeat)
+        return jnp.where(repeat == 0, jax.random.key_data(first), jax.random.key_data(later))
 
     return jax.vmap(one_run)(seeds)
 
@@ -39,7 +44,8 @@ def test_actions(
         # With no key to break ties, just as the saved policy acts.
         chosen = static.agent(hparams, learner.moments).policy(learner.agent, obs)
         interface.check_choice(static, chosen, len(obs))
-        noise = hparams[TEST_NOISE]
+        level = hparams[TEST_NOISE]
+        noise = jnp.where(level == AS_TRAINED, at(static.noise(hparams), obs), level)
         if spec.num_actions is None:
             action = exploration.perturb_gaussian(keys[1], chosen, noise, **BOUNDS)
         else:
@@ -52,22 +58,23 @@ def test_actions(
 
 
 def play_on_device(stages: PureStages, links: Array, learner: Learner, hparams: HParams) -> Array:
-    """Returns `[runs, episodes]`. Each episode has its own environment and is played to its end."""
+    """Sums `[runs, episodes, summed]`. Each episode has its own environment, and is played out."""
     env, episodes = stages.env, stages.static.settings.test_episodes
     assert env is not None
-    limit = env.spec.time_limit
+    limit, track = env.spec.time_limit, stages.static.settings.track
     links, keys = jax.vmap(lambda link: seeding.advance(link, 1))(links)
-    world = loop.start_envs(env, keys[:, 0], episodes)
+    world = start_envs(env, keys[:, 0], episodes, hparams)
 
     def step(_: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        playing, time, returns, links, world = carry
+        playing, time, sums, links, world = carry
         links, actions, keys = test_actions(stages, links, learner, hparams, world.obs)
-        world, outcome = loop.step_envs(env, world, actions, keys, hparams, restart=False)
-        returns += jnp.where(playing, outcome.score, 0)
-        return playing & ~outcome.ended & (time + 1 < limit), time + 1, returns, links, world
+        world, outcome = step_envs(env, world, actions, keys, hparams, restart=False)
+        sums += jnp.where(playing[..., None], counters.amounts(outcome, track), 0)
+        return playing & ~outcome.ended & (time + 1 < limit), time + 1, sums, links, world
 
     shape = (len(links), episodes)
-    start = jnp.ones(shape, bool), jnp.int32(0), jnp.zeros(shape, jnp.float32), links, world
+    sums = jnp.zeros((*shape, len(counters.summed(track))), jnp.float32)
+    start = jnp.ones(shape, bool), jnp.int32(0), sums, links, world
     # Asking whether any episode is still open makes the host wait for an accelerator.
     stride = STEPS_PER_DECISION if platforms.accelerated.value else 1
     if limit <= stride:
@@ -77,19 +84,22 @@ def play_on_device(stages: PureStages, links: Array, learner: Learner, hparams: 
 
 
 def play_on_host(
-    pool: Pool, act: Callable[[np.ndarray], np.ndarray], halted: Callable[[], bool]
+    pool: Pool,
+    act: Callable[[np.ndarray], np.ndarray],
+    track: Sequence[str],
+    halted: Callable[[], bool],
 ) -> np.ndarray:
-    """The return of one episode per simulator. Those that have ended are no longer stepped."""
+    """The sums of one episode per simulator. Those that have ended are no longer stepped."""
     obs = pool.reset()
-    returns = np.zeros(len(obs))
+    sums = np.zeros((len(obs), len(counters.summed(track))))
     playing = np.arange(len(obs))
     while playing.size and not halted():
         pool.send(act(obs)[playing], playing)
         outcome = pool.receive()
         obs[playing] = outcome.obs
-        returns[playing] += outcome.score
+        sums[playing] += counters.amounts(outcome, track, np)
         playing = playing[~outcome.ended]
-    return returns
+    return sums
 
 
 def policy_tables(stages: PureStages, learner: Learner, hparams: HParams) -> tuple[Array, Array]:

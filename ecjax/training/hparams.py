@@ -18,6 +18,8 @@ Signature = tuple[tuple[str, tuple[int, ...], str], ...]
 """Their names, shapes and types, which runs must share to be vmapped together."""
 
 NOISE, TEST_NOISE = "the noise", "the test noise"
+AS_TRAINED = -1.0
+"""As the test noise: the noise of training, whatever its form."""
 _OF_THE_NOISE = ("criterion", "alpha", "sigma", "base_policy", "test_alpha", "test_sigma")
 _DTYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 
@@ -33,8 +35,8 @@ def hparams_of(
         # One that does not apply takes its default, so that it parts no runs.
         if (value := settings.get(name, setting.default)) or not setting.off_at_zero
     }
-    floats = _noise(settings, spec, env) | dict(env.hparams if env else {})
-    found |= {name: np.asarray(value, np.float32) for name, value in floats.items()}
+    found |= {name: np.asarray(v, np.float32) for name, v in _noise(settings, spec, env).items()}
+    found |= env.hparams if env else {}
     costly = CRITERIA[definition.costly_criterion or "baseline"]
     flags = zip(Criterion._fields, CRITERIA[settings["criterion"]], costly, strict=True)
     return found | {f"its {name}": np.asarray(on) for name, on, apart in flags if on or not apart}

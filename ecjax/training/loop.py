@@ -16,7 +16,6 @@ from jax import Array
 
 from ecjax import normalizer, platforms, replay
 from ecjax.agents import Transition
-from ecjax.compiling import strongly_typed
 from ecjax.envs import JaxEnv, TimeStep
 from ecjax.exploration import Action
 from ecjax.training import counters, interface, seeding
@@ -24,6 +23,7 @@ from ecjax.training.cadence import Bout
 from ecjax.training.hparams import HParams, criterion_of
 from ecjax.training.seeding import Stream
 from ecjax.training.static_config import StaticConfig
+from ecjax.training.world import World, start_envs, step_envs
 
 # Schedules end before this step, so the count may stop here and never overflow.
 LAST_COUNTED_STEP = 2**31 - 2**16
@@ -34,11 +34,6 @@ UPDATING = "updating"
 class Actor(NamedTuple):
     key: Array
     step: Array
-
-
-class World(NamedTuple):
-    env: Any
-    obs: Array
 
 
 class Learner(NamedTuple):
@@ -79,15 +74,16 @@ class Rollout(NamedTuple):
     """Shaped `[runs, time, envs]`."""
 
     transitions: Transition
-    score: Array
+    amounts: Array
+    """What each step adds to its episode's sums."""
     valid: Array | None
     bad_noise: Array | None
 
 
-def record(obs: Any, decision: Decision, outcome: TimeStep) -> Rollout:
+def record(obs: Any, decision: Decision, outcome: TimeStep, amounts: Any) -> Rollout:
     result = outcome.reward, outcome.terminated, outcome.final_obs, outcome.ended
     transition = Transition(obs, decision.action, *result, decision.off_policy)
-    return Rollout(transition, outcome.score, outcome.valid, decision.bad_noise)
+    return Rollout(transition, amounts, outcome.valid, decision.bad_noise)
 
 
 def as_one_batch(rollout: Rollout) -> Transition:
@@ -194,6 +190,7 @@ class PureStages:
                     settings.train_episodes,
                     static.definition.metrics,
                     static.user.has_noise,
+                    settings.track,
                 ),
             )
 
@@ -202,7 +199,7 @@ class PureStages:
         world = None
         if self.env is not None:
             keys = jax.vmap(lambda seed: seeding.stream_key(seed, Stream.STARTS))(seeds)
-            world = start_envs(self.env, keys, settings.num_envs)
+            world = start_envs(self.env, keys, settings.num_envs, hparams)
         return State(actor, world, learner, counts, None)
 
     def map_runs(self, function: Callable[[Any], Any], state: Any) -> Any:
@@ -269,7 +266,8 @@ class PureStages:
             actor, before = carry
             actor, decision, env_action, keys = self.act(actor, learner, hparams, before.obs)
             after, outcome = step_envs(env, before, env_action, keys, hparams, True, ahead)
-            return (actor, after), record(before.obs, decision, outcome)
+            amounts = counters.amounts(outcome, self.static.settings.track)
+            return (actor, after), record(before.obs, decision, outcome, amounts)
 
         (actor, world), steps = jax.lax.scan(step, (actor, world), length=length)
         return actor, world, jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), steps)
@@ -288,8 +286,9 @@ class PureStages:
             seen = _rows((rollout.transitions.obs, rollout.valid))
             moments = jax.vmap(normalizer.update)(moments, *seen)
         earned = self.static.steps_per_cycle * self.static.steps_per_update.denominator
-        outcomes: Any = rollout.score, rollout.transitions.ended, rollout.valid, rollout.bad_noise
-        counts = jax.vmap(counters.add_steps)(counts, *outcomes)
+        steps = rollout.transitions
+        outcomes: Any = steps.terminated, steps.ended, rollout.valid, rollout.bad_noise
+        counts = jax.vmap(counters.add_steps)(counts, rollout.amounts, *outcomes)
         if learner.step is not None:
             passed = jnp.minimum(
                 self.static.steps_per_cycle, LAST_COUNTED_STEP - jnp.maximum(learner.step, 0)
@@ -379,33 +378,6 @@ class PureStages:
             return update(state, *errors)
 
         return memory._replace(replay=jax.vmap(one_run)(memory.replay, errors, hparams))
-
-
-def start_envs(env: JaxEnv, keys: Array, count: int) -> World:
-    """`count` environments for each run's key."""
-    split = jax.vmap(lambda key: jax.random.split(key, count))(seeding.standard(keys))
-    with jax.default_matmul_precision("highest"):
-        state, obs = env.reset(split.reshape(-1))
-        state = env.essentials(state)
-    return World(strongly_typed(state), obs.reshape(len(keys), count, *obs.shape[1:]))
-
-
-def step_envs(
-    env: JaxEnv,
-    world: World,
-    actions: Array,
-    keys: Array,
-    hparams: HParams,
-    restart: bool,
-    ahead: Any = None,
-) -> tuple[World, TimeStep]:
-    """Step `[runs, envs]` environments as one flat batch."""
-    flat_actions = actions.reshape(keys.size, *actions.shape[2:])
-    keys = keys if env.takes_any_key else seeding.standard(keys)
-    with jax.default_matmul_precision("highest"):
-        state, outcome = env.step(world.env, flat_actions, keys.ravel(), restart, ahead)
-    outcome = jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), outcome)
-    return World(env.essentials(state), outcome.obs), env.with_hparams(outcome, hparams)
 
 
 def _in_turn(

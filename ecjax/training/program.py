@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -130,7 +130,9 @@ class Program:
             obs = self._observations(static.settings.num_envs)
             decision = call("act", self.act, actor, learner, hparams, obs)[1]
             real, flag = (self._per_run(obs.shape[1:2], dtype) for dtype in (np.float32, bool))
-            step = loop.record(obs, decision, TimeStep(obs, obs, real, flag, flag, real))
+            summed = counters.summed(static.settings.track)
+            amounts = self._per_run((*real.shape[1:], len(summed)), np.float32)
+            step = loop.record(obs, decision, TimeStep(obs, obs, real, flag, flag, real), amounts)
             length = static.settings.rollout
             rollout = jax.tree.map(lambda x: self._per_run((length, *x.shape[1:]), x.dtype), step)
         else:
@@ -152,7 +154,7 @@ class Program:
         obs = self._observations(self.stages.static.settings.test_episodes)
         return Call("test", self.test_act, device, (*inputs, obs))
 
-    def test_returns(
+    def test_means(
         self,
         env: Env,
         subjects: tuple[list[int], Learner, HParams],
@@ -160,23 +162,36 @@ class Program:
         device: Any,
         threads: int,
         halted: Callable[[], bool] = lambda: False,
-    ) -> np.ndarray:
-        """Each run's mean over its test episodes. `subjects` begins with the runs' seeds."""
-        seeds, learner, hparams = subjects
-        shape = len(seeds), self.stages.static.settings.test_episodes
-        links = self.test_keys(device, np.array(seeds, np.int32), np.uint32(step % 2**32))
-        if not isinstance(env, HostEnv):
-            return np.asarray(self.test(device, links, learner, hparams)).mean(axis=1, dtype=float)
+        repeats: Iterable[int] = (0,),
+    ) -> dict[str, np.ndarray]:
+        """Each run's mean return, length and tracked sums over its test episodes.
 
-        def act(obs: np.ndarray) -> np.ndarray:
-            nonlocal links
-            by_run = obs.reshape(*shape, *obs.shape[1:])
-            links, actions = self.test_act(device, links, learner, hparams, by_run)
-            return np.asarray(actions).reshape(len(obs), *actions.shape[2:])
+        `subjects` begins with the runs' seeds. Each of the `repeats` is a test with other starts.
+        """
+        (seeds, learner, hparams), settings = subjects, self.stages.static.settings
+        shape = len(seeds), settings.test_episodes
 
-        simulators = [value for seed in seeds for value in seeding.testing_seeds(seed, shape[1])]
-        with contextlib.closing(env.open(simulators, threads)) as pool:
-            return evaluation.play_on_host(pool, act, halted).reshape(shape).mean(axis=1)
+        def sums(repeat: int) -> np.ndarray:
+            when = np.uint32(step % 2**32), np.uint32(repeat)
+            links = self.test_keys(device, np.array(seeds, np.int32), *when)
+            if not isinstance(env, HostEnv):
+                return np.asarray(self.test(device, links, learner, hparams))
+
+            def act(obs: np.ndarray) -> np.ndarray:
+                nonlocal links
+                by_run = obs.reshape(*shape, *obs.shape[1:])
+                links, actions = self.test_act(device, links, learner, hparams, by_run)
+                return np.asarray(actions).reshape(len(obs), *actions.shape[2:])
+
+            each = [seeding.testing_seeds(seed, shape[1], repeat) for seed in seeds]
+            with contextlib.closing(env.open(np.ravel(each).tolist(), threads)) as pool:
+                found = evaluation.play_on_host(pool, act, settings.track, halted)
+            return found.reshape(*shape, -1)
+
+        first, *others = repeats
+        tests = [sums(first), *(sums(repeat) for repeat in others if not halted())]
+        means = np.concatenate(tests, axis=1).mean(axis=1, dtype=float)
+        return dict(zip(counters.summed(settings.track), means.T, strict=True))
 
     def of_runs(self, state: Any, rows: Any) -> Any:
         """A state or a learner, for a block of the runs in these rows."""

@@ -47,6 +47,6 @@ def training_seeds(seed: int, count: int, cycle: int) -> list[int]:
     return [(seed * _MAX_ENVS + env + cycle * 1_327_217_885) % _PRIME for env in range(count)]
 
 
-def testing_seeds(seed: int, count: int) -> list[int]:
+def testing_seeds(seed: int, count: int, repeat: int = 0) -> list[int]:
     """Negative, so that no training simulator has one."""
-    return [-1 - value for value in training_seeds(seed, count, 0)]
+    return [-1 - value for value in training_seeds(seed, count, repeat)]

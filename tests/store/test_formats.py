@@ -50,7 +50,7 @@ def test_each_agents_folder_opens_reports_exports_and_goes_on_by_its_command(age
     assert results.folder == folder
     pd.testing.assert_frame_equal(results.metrics[:1], before, check_dtype=False)
     assert results.metrics.iloc[-1][list(last_row)].to_dict() == pytest.approx(last_row, rel=1e-3)
-    assert json.loads(Path(folder, "sweep.json").read_text())["format"] == 2
+    assert json.loads(Path(folder, "sweep.json").read_text())["format"] == 3
     assert ("was not recorded" in " ".join(str(results).split())) == (agent == "tabular")
     assert ecjax.train(progress=False, **command).metrics.equals(results.metrics)
 

@@ -164,7 +164,7 @@ def test_saturated_actions_reach_the_tasks_bounds():
         test_episodes=0,
         **settings,
     )
-    returns = saved("out", "counts.recent_returns")["counts.recent_returns"]
+    returns = saved("out", "counts.recent_sums")["counts.recent_sums"][..., 0]
     assert set(returns.ravel().tolist()) == {2.0, 6.0}
 
 
@@ -173,12 +173,12 @@ def test_train_return_is_the_mean_of_the_last_whole_episodes():
     counts, running, whole = counters.init(5, 4, ()), np.zeros(5), []
     for _ in range(6):
         score, ended = rng.integers(9, size=(3, 5)).astype(np.float32), rng.random((3, 5)) < 0.4
-        counts = counters.add_steps(counts, score, ended, None)
+        counts = counters.add_steps(counts, np.stack([score, score], -1), ended, ended, None)
         for step_score, step_ended in zip(score, ended, strict=True):
             running += step_score
             whole += running[step_ended].tolist()
             running[step_ended] = 0
-        assert sorted(counts.recent_returns[: counts.filled].tolist()) == sorted(whole[-4:])
+        assert sorted(counts.recent_sums[: counts.filled, 0].tolist()) == sorted(whole[-4:])
 
 
 def test_a_diverged_run_is_marked_and_its_neighbours_are_untouched():
@@ -296,9 +296,9 @@ def test_a_grids_discounts_share_a_program_and_keep_their_own_rewards_and_gaps()
         state, _ = env.reset(jax.random.split(jax.random.key(0), 4))
         wanted = env.step(state, np.arange(4), None)[1].reward
         assert pytest.approx(0.01 * (1 - gamma)) in wanted.tolist()
-        generic = env.generic.step(state, np.arange(4), None)[1]
         hparams = {"the rest reward": np.float32([env.hparams["the rest reward"]])}
-        np.testing.assert_array_equal(env.with_hparams(generic, hparams).reward[0], wanted)
+        generic = env.generic.with_hparams(hparams, 4).step(state, np.arange(4), None)[1]
+        np.testing.assert_array_equal(generic.reward, wanted)
 
 
 @pytest.mark.usefixtures("unoptimized")

@@ -21,7 +21,7 @@ def test_sigma_follows_the_raw_observation():
     train(
         "out", env=Seen(probes.box()), sigma=lambda obs: obs[:, 0], normalize_obs=True, **settings
     )
-    assert np.std(saved("out", "counts.recent")["counts.recent_returns"]) == pytest.approx(
+    assert np.std(saved("out", "counts.recent")["counts.recent_sums"][..., 0]) == pytest.approx(
         0.25, rel=0.06
     )
 
