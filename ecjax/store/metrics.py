@@ -63,7 +63,10 @@ def write(folder: Folder, manifest: Manifest, history: Sequence[np.ndarray]) -> 
 
 def read(folder: Folder, manifest: Manifest) -> pd.DataFrame:
     rows = pd.read_csv(io.BytesIO(_true_csv(folder, manifest)), low_memory=False)
-    unmeasured = [name for name in COLUMNS if name not in rows and not name.startswith("gap_")]
+    always = (
+        name for name in COLUMNS if name not in SINCE_FORMAT_3 and not name.startswith("gap_")
+    )
+    unmeasured = [name for name in always if name not in rows]
     return rows.assign(**dict.fromkeys(unmeasured, np.nan))
 
 

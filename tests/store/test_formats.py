@@ -48,7 +48,10 @@ def test_each_agents_folder_opens_reports_exports_and_goes_on_by_its_command(age
 
     results = ecjax.train(progress=False, **command)
     assert results.folder == folder
-    pd.testing.assert_frame_equal(results.metrics[:1], before, check_dtype=False)
+    pd.testing.assert_frame_equal(results.metrics[before.columns][:1], before, check_dtype=False)
+    # What went uncounted before is not passed off as a count from the start.
+    assert results.metrics.filter(regex="terminations|total_").isna().all(axis=None)
+    assert not results.metrics.get("train_length", pd.Series()).lt(1).any()
     assert results.metrics.iloc[-1][list(last_row)].to_dict() == pytest.approx(last_row, rel=1e-3)
     assert json.loads(Path(folder, "sweep.json").read_text())["format"] == 3
     assert ("was not recorded" in " ".join(str(results).split())) == (agent == "tabular")
@@ -125,10 +128,16 @@ def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     assert ecjax.train("old/config.toml", out="old", progress=False).metrics.equals(before)
 
     after = resume("old", steps=600).metrics
-    pd.testing.assert_frame_equal(after.query("step <= 400").reset_index(drop=True), before)
+    pd.testing.assert_frame_equal(
+        after.query("step <= 400")[before.columns].reset_index(drop=True), before
+    )
     assert "after 600 steps" in Path("old/report/table.md").read_text(encoding="utf-8")
     fresh = ecjax.train("old/config.toml", out="fresh", progress=False)
     np.testing.assert_array_equal(after["updates"], fresh.metrics["updates"])
+    for name in ("train_length", "test_length", "train_falls"):
+        known = after[name].notna()
+        np.testing.assert_array_equal(after[name][known], fresh.metrics[name][known])
+    assert after["test_length"].notna().sum() == 3
     np.testing.assert_allclose(after["mean_q"], fresh.metrics["mean_q"], rtol=1e-3, atol=1e-5)
 
 
