@@ -194,11 +194,17 @@ def _solve(args: argparse.Namespace) -> None:
 def _list_envs(args: argparse.Namespace) -> None:
     from ecjax import envs
 
+    wanted, ids = args.filter.casefold(), []
     for found in envs.available().values():
         if isinstance(found, str):
+            # Its ids are not known, so any of them may match.
             say(found)
         else:
-            _show("\n".join(found))
+            ids += [name for name in found if wanted in name.casefold()]
+    if ids:
+        _show("\n".join(ids))
+    else:
+        say(f"No listed id contains {args.filter!r}.")
     say("Also: gymnasium/<id>, grid/<path of a map>, package.module:factory")
 
 
@@ -377,7 +383,9 @@ def _parser() -> argparse.ArgumentParser:
     solve.add_argument("--gamma", default=0.99, metavar="X", help="The discount.")
     solve.add_argument("--out", type=Path, metavar="FILE.png", help="By default, under runs/.")
 
-    command("envs", _list_envs, "List the environment ids.")
+    listing = command("envs", _list_envs, "List the environment ids.")
+    text = "Only ids that contain this, in upper or lower case."
+    listing.add_argument("filter", nargs="?", default="", metavar="FILTER", help=text)
     command("settings", _list_settings, "List every setting.")
     return parser
 

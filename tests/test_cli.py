@@ -141,6 +141,18 @@ def test_envs_lists_each_library(capsys):
     } <= listed
 
 
+def test_envs_takes_a_filter_and_says_how_to_install_what_may_match(capsys, monkeypatch):
+    real = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "brax" else real(n))
+    assert cli.run(["envs", "D/T-Cli"]) == 0
+    out, err = capsys.readouterr()
+    assert out == "grid/t-cliff\n"
+    assert 'pip install ".[brax]"' in err
+    assert cli.run(["envs", "no such"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "No listed id contains 'no such'" in err) == ("", True)
+
+
 def test_help_and_early_refusals_do_not_load_jax():
     script = """
 import sys
