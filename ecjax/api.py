@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from ecjax.analysis import study, summary
+from ecjax.analysis import measures, study, summary
 from ecjax.config import parse
 from ecjax.config.parse import Config
 from ecjax.errors import InputError
@@ -40,9 +40,22 @@ class Results:
     def _study(self) -> study.Study:
         return study.merge([study.Source(self.folder, self._manifest, self.metrics)])
 
-    def summary(self) -> pd.DataFrame:
-        """Final scores per variant: means, 95% half-widths (`_ci`) and counts (`_n`)."""
-        return summary.summarize(self._study)
+    def summary(self, measure: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """Final scores per variant: means, 95% half-widths (`_ci`) and counts (`_n`).
+
+        It holds the returns with their paired gains (`_gain`), and each tracked key's total with
+        its paired difference from the baseline (`_diff`). `measure` adds other columns of
+        metrics.csv in the same way.
+        """
+        return summary.summarize(self._study, measures.chosen(self._study, measure))
+
+    def report(self, measure: str | Sequence[str] | None = None) -> str:
+        """As `ecjax report DIR --measure ...`: write the report's files, and give the table."""
+        from ecjax.analysis import report
+
+        chosen = measures.chosen(self._study, measure)
+        report.write(self._study, self._files, chosen)
+        return summary.render(self._study, chosen)
 
     def policy(self, run: int) -> Policy:
         """As `load_policy` gives it."""

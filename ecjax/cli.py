@@ -132,19 +132,22 @@ def _resume(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from ecjax.analysis import report, study, summary
+    from ecjax.analysis import measures, report, study, summary
     from ecjax.store import metrics
     from ecjax.store.folder import Folder
 
     found = study.load([Folder(name) for name in args.folders])
+    chosen = measures.chosen(found, args.measure)
     out = Folder(args.out or (args.folders[0] if len(args.folders) == 1 else "runs/merged"))
     if out.path.is_file():
         raise InputError(f"{out.name} is a file; give a folder")
-    report.write(found, out)
+    report.write(found, out, chosen)
     for source in found.sources:
         if source.manifest.finished and Folder(source.name).path == out.path:
             metrics.restore(out, source.manifest)
-    _show(f"{summary.render(found)}\nIn {out.name}: report.html, and figures and tables in report/")
+    _show(summary.render(found, chosen))
+    curves = ", with these curves as measures.png" * bool(chosen)
+    _show(f"In {out.name}: report.html, and figures and tables in report/{curves}")
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -357,6 +360,8 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", _report, "Write report.html, figures and tables for some sweeps.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="Shards and seeds are merged.")
     report.add_argument("--out", metavar="DIR", help="By default the folder, or runs/merged.")
+    text = "Show these columns of metrics.csv, such as total_crash or test_length."
+    report.add_argument("--measure", nargs="+", action="extend", metavar="COLUMN", help=text)
 
     evaluate = command("eval", _evaluate, "Test a sweep's policies under other noise levels.")
     evaluate.add_argument("folder", metavar="DIR")

@@ -7,8 +7,18 @@ from typing import Any
 import pandas as pd
 
 from ecjax import plugins
+from ecjax.analysis import measures
 from ecjax.analysis.statistics import LEVEL
-from ecjax.analysis.study import LIBRARY, NOISY_TARGET, RUN, Design, Settings, Study, of_criteria
+from ecjax.analysis.study import (
+    LIBRARY,
+    NOISY_TARGET,
+    RUN,
+    Design,
+    Settings,
+    Study,
+    of_criteria,
+    values_of,
+)
 from ecjax.config import differences
 from ecjax.store.folder import Manifest
 
@@ -50,11 +60,6 @@ def score(mean: Any, half_width: Any, count: int, seeds: int) -> str:
     return text + (f" (n={count})" if count < seeds else "")
 
 
-def values_of(design: Design, name: str) -> str:
-    found = dict.fromkeys(variant[name] for variant in design.variants if name in variant)
-    return " or ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in found)
-
-
 def spans(numbers: Iterable[int]) -> str:
     """Such as "0 to 4, 7"."""
     ordered = pd.Series(sorted(set(numbers)))
@@ -83,22 +88,35 @@ def tasks(design: Design) -> str:
         text += f" On accelerators the networks multiply in {values_of(design, 'precision')}."
     if sources := values_of(design, "init_from"):
         text += f" First weights come from {sources}, whose steps are not counted."
+    text += "".join(f" {sentence}" for sentence in _fixed_parameters(design))
     text += f" Tasks: {', '.join(dict.fromkeys(v[LIBRARY] for v in design.variants))}."
     return text + f" {PARTLY_CONSCIOUS}" * any(map(is_partly_conscious, design.variants))
 
 
-def caption(study: Study) -> str:
-    """How the scores were measured."""
-    design = study.design
+def _fixed_parameters(design: Design) -> Iterable[str]:
+    """Those that were given, and that no column shows."""
+    hidden = [n for n in design.declared if n.startswith("env_params.") and n not in design.axes]
+    given = ((variant["env"], label(variant, hidden)) for variant in design.variants)
+    return (f"{env} was given {values}." for env, values in dict.fromkeys(given) if values)
+
+
+def stated_returns(study: Study) -> list[str]:
+    is_tested = any(variant["test_episodes"] for variant in study.design.variants)
+    noisy = ["noisy_return"] * bool(study.final["noisy_return"].notna().any())
+    return ["train_return", *noisy, *["test_return"] * is_tested]
+
+
+def paired_sample(design: Design, runs: pd.DataFrame) -> str:
     pairing = "are paired by seed" if design.is_repeatable else UNREPEATABLE
-    text = sample(study.final).replace("intervals.", f"intervals; differences {pairing}.")
-    window = values_of(design, "train_episodes")
-    text += f" Train: the last {window} whole episodes at most, with the noise."
-    if any(variant["test_episodes"] for variant in design.variants):
-        levels = {symbol: values_of(design, f"test_{name}") for name, symbol in SYMBOLS.items()}
-        noise = " or ".join(f"{symbol} = {level}" for symbol, level in levels.items() if level)
-        text += f" Test: {values_of(design, 'test_episodes')} episodes at {noise}."
-    return f"{text} {tasks(design)}"
+    return sample(runs).replace("intervals.", f"intervals; differences {pairing}.")
+
+
+def caption(study: Study, names: Sequence[str]) -> str:
+    """How these measures were taken."""
+    design = study.design
+    return " ".join(
+        [paired_sample(design, study.final), *measures.meanings(study, names), tasks(design)]
+    )
 
 
 def absences(study: Study, why: str) -> list[str]:
@@ -110,8 +128,17 @@ def absences(study: Study, why: str) -> list[str]:
     ]
 
 
-def warnings(study: Study) -> list[str]:
-    return [*_about_runs(study), *_about_cases(study), *_about_gains(study), *_about_folders(study)]
+def warnings(study: Study, names: Sequence[str]) -> list[str]:
+    """What must be said beside a table of these measures."""
+    about_runs = [*_about_runs(study), *_about_measures(study, names)]
+    return [*about_runs, *_about_cases(study), *_about_gains(study), *_about_folders(study)]
+
+
+def _about_measures(study: Study, names: Sequence[str]) -> Iterable[str]:
+    sound = study.final[study.final["failed_step"].isna()]
+    for name in (name for name in names if name not in ("train_return", "test_return")):
+        if lacking := sound[name].isna().sum():
+            yield f"{lacking} run(s) have no {name}; (n=…) counts the seeds that a mean holds."
 
 
 def _about_runs(study: Study) -> Iterable[str]:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from ecjax.analysis import captions, figures, study, summary
+from ecjax.analysis import captions, figures, study, terminal
 from ecjax.analysis.statistics import mean_and_interval
 from ecjax.analysis.study import Design
 from ecjax.store import metrics
@@ -14,8 +14,10 @@ NAMES = ("eval/returns.csv", "eval/noise.png", "eval/noise.pdf")
 def files(manifest: Manifest, returns: pd.DataFrame) -> dict[str, bytes]:
     design, points, notes = _pooled(manifest, returns)
     failed = points["step"].where(points["test_return"].isna())
-    points = points.assign(x=points["test_noise"], failed_step=failed)
-    figure = figures.draw(design, points, design.task_axes, "test noise", " ".join(notes))
+    points = points.assign(**{figures.X: points["test_noise"]}, failed_step=failed)
+    figure = figures.draw(
+        design, points, design.task_axes, figures.TEST_NOISE, ["test_return"], " ".join(notes)
+    )
     contents = metrics.as_csv(returns), figures.save(figure, "png"), figures.save(figure, "pdf")
     return dict(zip(NAMES, contents, strict=True))
 
@@ -28,7 +30,7 @@ def render(manifest: Manifest, returns: pd.DataFrame) -> str:
     cells = pd.Series([captions.score(*row) for row in zip(*columns, strict=True)], found.index)
     table = cells.unstack(fill_value="").rename(columns=lambda level: f"test at {level:g}")
     order = design.keys(design.task_axes)[table.index].argsort(kind="stable")
-    return summary.as_text(design, table.iloc[order], notes)
+    return terminal.as_text(design, table.iloc[order, :1], [table.iloc[order, 1:]], notes)
 
 
 def _pooled(manifest: Manifest, returns: pd.DataFrame) -> tuple[Design, pd.DataFrame, list[str]]:

@@ -11,71 +11,84 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ecjax.analysis import captions
+from ecjax.analysis import captions, measures
+from ecjax.analysis.measures import GAPS
 from ecjax.analysis.statistics import mean_and_interval
-from ecjax.analysis.study import Design, Study
+from ecjax.analysis.study import Design, Study, scores
 
 MAX_PANELS = 12
 COLUMNS = 3
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = {"baseline": "#555555", "expected": "#0072B2", "surrogate": "#D55E00"}
-MEASURES = {
-    "train_return": "train return",
-    "test_return": "test return",
-    "gap_mixture": "gap to v*, mixture",
-    "gap_greedy": "gap to v*, greedy",
-}
-STEPS = "environment steps"
+MAX_MEASURES = 8
+STEPS, TRAINING_NOISE, TEST_NOISE = "environment steps", "training noise", "test noise"
+X = "the x"
+"""A column that no measure can be called."""
 
 
-def curves(study: Study) -> Figure:
-    points = study.rows.assign(x=study.rows["step"])
-    return draw(study.design, points, study.design.task_axes, STEPS, captions.caption(study))
+def curves(study: Study, names: Sequence[str] = ()) -> Figure:
+    """Of these measures, or else of the returns."""
+    stated = names or [name for name in captions.stated_returns(study) if name != "noisy_return"]
+    names = names or ["train_return", "test_return", *GAPS]
+    points, design = study.rows.assign(**{X: study.rows["step"]}), study.design
+    return draw(design, points, design.task_axes, STEPS, names, captions.caption(study, stated))
 
 
-def against_noise(study: Study) -> Figure | None:
-    """Final returns against α or σ, for the tasks that have several levels."""
+def against_noise(study: Study, chosen: Sequence[str] = ()) -> Figure | None:
+    """Final returns and the chosen measures against α or σ, for tasks that have several levels."""
     design = study.design
     panel_axes = [axis for axis in design.task_axes if axis not in captions.SYMBOLS]
     levels = [variant.get("alpha", variant.get("sigma")) for variant in design.variants]
     numbers = pd.Series([level if isinstance(level, float) else math.nan for level in levels])
-    points = study.final.assign(x=study.final["variant"].map(numbers)).dropna(subset="x")
-    count = points.groupby(design.keys(panel_axes)[points["variant"]])["x"].transform("nunique")
+    points = study.final.assign(**{X: study.final["variant"].map(numbers)}).dropna(subset=X)
+    count = points.groupby(design.keys(panel_axes)[points["variant"]])[X].transform("nunique")
     if not (count > 1).any():
         return None
-    return draw(design, points[count > 1], panel_axes, "training noise", captions.caption(study))
+    stated = list(dict.fromkeys([*captions.stated_returns(study), *chosen]))
+    names, caption = list(dict.fromkeys([*stated, *GAPS])), captions.caption(study, stated)
+    return draw(design, points[count > 1], panel_axes, TRAINING_NOISE, names, caption)
 
 
 def draw(
-    design: Design, points: pd.DataFrame, panel_axes: Sequence[str], across: str, caption: str
+    design: Design,
+    points: pd.DataFrame,
+    panel_axes: Sequence[str],
+    across: str,
+    names: Sequence[str],
+    caption: str,
 ) -> Figure:
-    """`points` holds a `variant`, a `seed`, an `x` and some measures in each row."""
+    """`points` holds a `variant`, a `seed`, an `X` and some of the named measures in each row."""
     panels = points.groupby(design.keys(panel_axes)[points["variant"]])
     shown = min(len(panels), MAX_PANELS)
-    measures = [m for m in MEASURES if m in points and points[m].notna().any()]
-    measures = measures or [next(m for m in MEASURES if m in points)]
+    names = [name for name in names if name in points and points[name].notna().any()] or names[:1]
+    if len(names) > MAX_MEASURES:
+        caption += f" Shown: the first {MAX_MEASURES} of {len(names)} measures."
+        names = names[:MAX_MEASURES]
+    if shown < len(panels):
+        caption += f" Shown: the first {shown} of {len(panels)} panels."
     # A lone panel's measures stand side by side, and several panels' in columns.
-    width = min(shown, COLUMNS + (shown % COLUMNS != 0)) if shown > 1 else min(len(measures), 2)
-    height = math.ceil(shown / width) * len(measures) if shown > 1 else math.ceil(len(measures) / 2)
+    width = min(shown, COLUMNS + (shown % COLUMNS != 0)) if shown > 1 else min(len(names), 2)
+    height = math.ceil(shown / width) * len(names) if shown > 1 else math.ceil(len(names) / 2)
     figure = Figure(figsize=(max(4.2 * width, 6.4), 2.9 * height + 0.8), layout="constrained")
     grid = figure.add_gridspec(height, width)
-    for (place, (_, panel)), (depth, measure) in itertools.product(
-        enumerate(itertools.islice(panels, shown)), enumerate(measures)
+    for (place, (_, panel)), (depth, name) in itertools.product(
+        enumerate(itertools.islice(panels, shown)), enumerate(names)
     ):
-        cell = (place // width * len(measures) + depth, place % width) if shown > 1 else depth
+        cell = (place // width * len(names) + depth, place % width) if shown > 1 else depth
         axes = figure.add_subplot(grid[cell])
-        _draw_lines(axes, design, panel, measure, is_curve=across == STEPS)
+        _draw_lines(axes, design, panel, name, is_curve=across == STEPS)
         variant = design.variants[panel["variant"].iloc[0]]
-        symbol = "" if across == STEPS else " α" if "alpha" in variant else " σ"
-        axes.set(xlabel=across + symbol, ylabel=MEASURES[measure])
+        symbol = " α" if "alpha" in variant else " σ"
+        axes.set_xlabel(
+            across + symbol * (across in (TRAINING_NOISE, TEST_NOISE)), parse_math=False
+        )
+        axes.set_ylabel(textwrap.fill(measures.label(name), 32), parse_math=False)
         if depth == 0:
             title = textwrap.fill(captions.label(variant, panel_axes), 48)
             axes.set_title(title, fontsize=10, parse_math=False)
             for text in axes.legend(frameon=False, fontsize=8).get_texts():
                 text.set_parse_math(False)
 
-    if shown < len(panels):
-        caption += f" Shown: the first {shown} of {len(panels)} panels."
     footnote = textwrap.fill(caption, int(16 * figure.get_figwidth()))
     figure.supxlabel(footnote, fontsize=7.5, parse_math=False)
     return figure
@@ -98,7 +111,7 @@ def _draw_lines(
         label = captions.label(variant, design.line_axes)
         if failed := len(line.dropna(subset="failed_step").drop_duplicates(["variant", "seed"])):
             label += f" ({failed} failed)"
-        curve = mean_and_interval(line.groupby("x")[measure]).dropna(subset="mean")
+        curve = mean_and_interval(scores(line, measure).groupby(line[X])).dropna(subset="mean")
         colour, mean, spread = COLOURS[variant["criterion"]], curve["mean"], curve["half_width"]
         marker = "o" if len(curve) <= 12 else None
         style = next(styles[variant["criterion"]])
@@ -111,6 +124,6 @@ def _draw_lines(
             axes.vlines(curve.index, mean - spread, mean + spread, color=colour, alpha=0.4)
     if is_curve:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set_xlim(0, 1.03 * panel["x"].max())
+        axes.set_xlim(0, 1.03 * panel[X].max())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)

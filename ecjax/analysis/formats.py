@@ -21,6 +21,8 @@ _LATEX = str.maketrans(
         "]": "{]}",
         "*": "{*}",
         "±": r"$\pm$",
+        "−": "$-$",
+        "π": r"$\pi$",
         "α": r"$\alpha$",
         "σ": r"$\sigma$",
         "†": r"\dag{}",
@@ -47,7 +49,8 @@ def latex(table: Table) -> str:
         shown = (re.sub(r"^-(?=\d)", "$-$", cell.translate(_LATEX)) for cell in cells)
         return " & ".join(shown) + r" \\"
 
-    above = (rf"\multicolumn{{{span}}}{{c}}{{{name}}}" for name, span in table.groups)
+    groups = ((name.translate(_LATEX), span) for name, span in table.groups)
+    above = (rf"\multicolumn{{{span}}}{{c}}{{{name}}}" for name, span in groups)
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}.",
         r"\begin{table*}",
@@ -60,7 +63,7 @@ def latex(table: Table) -> str:
         *map(line, table.rows),
         r"\bottomrule",
         r"\end{tabular}}",
-        r"\caption{Final returns.}",
+        rf"\caption{{{table.title}.}}",
         *(rf"{{\footnotesize {note.translate(_LATEX)}\par}}" for note in table.notes),
         r"\end{table*}",
     ]
@@ -73,9 +76,8 @@ def csv(table: pd.DataFrame) -> bytes:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
     texts = {name: [*map(as_text, table[name])] for name in table if table[name].dtype == object}
-    return metrics.as_csv(
-        table.assign(**{n: pd.Series(c, table.index, object) for n, c in texts.items()})
-    )
+    shown = table.assign(**{n: pd.Series(c, table.index, object) for n, c in texts.items()})
+    return metrics.as_csv(shown)
 
 
 def _markdown(text: str) -> str:

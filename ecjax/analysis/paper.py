@@ -96,6 +96,8 @@ class Task(NamedTuple):
         return self.name in ATARI
 
     def score(self, phase: str, criterion: str) -> str:
+        if phase not in ("train", "test"):
+            return ""
         place = len(CRITERIA) * (phase == "test") + CRITERIA.index(criterion)
         return (ATARI | MUJOCO)[self.name].split()[place].replace("±", " ± ")
 

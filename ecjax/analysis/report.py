@@ -2,24 +2,24 @@
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jinja2
 
 import ecjax
-from ecjax.analysis import captions, figures, formats, tables
-from ecjax.analysis.study import ORIGINS, Study, load
+from ecjax.analysis import captions, figures, formats, measures, tables
+from ecjax.analysis.study import ONLY_MEASURING, ORIGINS, Study, load
 from ecjax.analysis.tables import Table
 from ecjax.store.folder import CURVES, REPORT, Folder
 from ecjax.store.outputs import Outputs
 
 MAX_VALUES = 12
-NOISE_FIGURES = ("report/noise.png", "report/noise.pdf")
+OPTIONAL_FIGURES = [f"report/{n}.{kind}" for n in ("noise", "measures") for kind in ("png", "pdf")]
 
 
-def write(study: Study, out: Folder) -> None:
+def write(study: Study, out: Folder, chosen: Sequence[str] = ()) -> None:
     """Write the page and its files, or nothing if one of the user's files is in the way."""
-    _write(out.outputs("report"), _files(study, with_files=True))
+    _write(out.outputs("report"), _files(study, with_files=True, chosen=chosen))
 
 
 def refresh(folder: Folder) -> None:
@@ -32,14 +32,19 @@ def refresh(folder: Folder) -> None:
 
 def _write(outputs: Outputs, files: dict[str, bytes]) -> None:
     outputs.write(files)
-    for stale in set(NOISE_FIGURES) - set(files) if "report/table.csv" in files else ():
+    for stale in set(OPTIONAL_FIGURES) - set(files) if "report/table.csv" in files else ():
         outputs.remove(stale)
 
 
-def _files(study: Study, with_files: bool) -> dict[str, bytes]:
-    numbers = tables.figures_by_variant(study)
-    scores = tables.paper_layout(study, numbers)
-    drawn = {"curves": figures.curves(study), "noise": figures.against_noise(study)}
+def _files(study: Study, with_files: bool, chosen: Sequence[str] = ()) -> dict[str, bytes]:
+    numbers, scores = tables.figures_by_variant(study, chosen), tables.paper_layout(study)
+    others = list(dict.fromkeys([*chosen, *measures.totals(study)]))
+    measured = tables.of_measures(study, others) if others else None
+    drawn = {
+        "curves": figures.curves(study),
+        "noise": figures.against_noise(study, chosen or others),
+        "measures": figures.curves(study, chosen or others) if others else None,
+    }
     pictures = {name: figures.save(figure, "png") for name, figure in drawn.items() if figure}
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("ecjax.analysis", "."), autoescape=True
@@ -49,8 +54,11 @@ def _files(study: Study, with_files: bool) -> dict[str, bytes]:
         title=envs[0] if len(envs) == 1 else f"{len(envs)} environments",
         runs=len(study.final),
         version=ecjax.__version__,
-        warnings=captions.warnings(study),
+        warnings=captions.warnings(
+            study, list(dict.fromkeys(captions.stated_returns(study) + others))
+        ),
         scores=scores,
+        measured=measured,
         comparison=tables.comparison(study, numbers),
         aggregates=tables.across_tasks(study),
         pictures={name: base64.b64encode(png).decode() for name, png in pictures.items()},
@@ -65,8 +73,9 @@ def _files(study: Study, with_files: bool) -> dict[str, bytes]:
     files |= {
         f"{name}.pdf": figures.save(figure, "pdf") for name, figure in drawn.items() if figure
     }
-    files["table.md"] = formats.markdown(scores).encode()
-    files["table.tex"] = formats.latex(scores).encode()
+    both = [scores, measured] if measured else [scores]
+    files["table.md"] = "\n".join(map(formats.markdown, both)).encode()
+    files["table.tex"] = "\n".join(map(formats.latex, both)).encode()
     files["table.csv"] = formats.csv(numbers)
     return always | {f"report/{name}": content for name, content in files.items()}
 
@@ -82,8 +91,10 @@ def _troubles(study: Study) -> Iterator[list[str]]:
 
 
 def _settings(study: Study) -> Iterator[list[str]]:
+    recorded = [variant for source in study.sources for variant in source.manifest.variants]
     for name in dict.fromkeys((*study.design.declared, *ORIGINS)):
-        given = (variant[name] for variant in study.design.variants if name in variant)
+        variants = recorded if name in ONLY_MEASURING else study.design.variants
+        given = (variant[name] for variant in variants if name in variant)
         values = list(dict.fromkeys(v if isinstance(v, str) else json.dumps(v) for v in given))
         if values:
             more = f" and {len(values) - MAX_VALUES} more" * (len(values) > MAX_VALUES)

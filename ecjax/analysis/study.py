@@ -19,7 +19,6 @@ from ecjax.config.declaring import Setting
 from ecjax.errors import InputError
 from ecjax.store import metrics
 from ecjax.store.folder import Folder, Manifest
-from ecjax.store.rows import COLUMNS
 
 Settings = dict[str, Any]
 Declared = dict[str, Setting]
@@ -29,7 +28,10 @@ ORIGINS = ("overlap", "x64", "code", "ecjax", LIBRARY)
 """What else made a variant's numbers. These too stand among its settings, where they apply."""
 NOISY_TARGET = "has a noisy target"
 """Stands there too, if even a baseline with those settings values some noise."""
+ONLY_MEASURING = ("track", "noisy_episodes")
+"""These are left out of a variant's settings, since runs that differ in them learn the same."""
 RUN = ["variant", "seed"]
+_NO_MEASURES = ("run", "step", "failed_step", "noisy_episodes", "source", "variant", "scored_at")
 
 
 class Source(NamedTuple):
@@ -74,12 +76,26 @@ class Study:
     rows: pd.DataFrame
     """Of the scored runs, up to the step that they are scored at."""
     final: pd.DataFrame
-    """One row per scored run. `test_return` is from its latest test."""
+    """One row per scored run. What a test measures is from its latest test."""
     absent: pd.DataFrame
     """Planned runs that have no score: `variant`, `seed`, and `why`."""
     duplicates: int
     conflicts: int
     """Duplicates whose copies differ."""
+    measures: list[str]
+    """The measured columns of `rows` and `final`."""
+    tracked: list[str]
+    """The keys that some folder tracks."""
+
+
+def scores(rows: pd.DataFrame, measure: str) -> pd.Series:
+    """A measure's column. A run that has failed goes on counting, but has no score."""
+    return rows[measure].astype(float).where(rows["failed_step"].isna())
+
+
+def values_of(design: Design, name: str) -> str:
+    found = dict.fromkeys(variant[name] for variant in design.variants if name in variant)
+    return " or ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in found)
 
 
 def load(folders: Sequence[Folder]) -> Study:
@@ -124,7 +140,7 @@ def design_of(manifests: Sequence[Manifest]) -> tuple[Design, list[np.ndarray]]:
     # Settings that move the defaults of others come first, as the likeliest cause of a difference.
     add_ons = (name for name, setting in declared.items() if setting.add_on)
     names = list(dict.fromkeys(["env", "agent", "steps", *add_ons, *declared, *ORIGINS]))
-    swept = {axis for manifest in manifests for axis in manifest.axes}
+    swept = {axis for manifest in manifests for axis in manifest.axes} - {*ONLY_MEASURING}
     axes = set(differences.shown(variants, tasks, swept, declared))
     axes |= _differing_origins(variants)
     axes |= _deciding(
@@ -150,7 +166,8 @@ def merge(sources: Sequence[Source]) -> Study:
             pd.MultiIndex.from_product([place, seeds.seed_of(np.arange(seeds.seeds))], names=RUN)
         )
         if len(rows):
-            measured = rows[rows.columns.intersection(["seed", *COLUMNS])]
+            # The settings stand between `run` and `seed`.
+            measured = rows.loc[:, "seed":].assign(run=rows["run"])
             logged.append(
                 measured.assign(source=number, variant=place[seeds.variant_of(rows["run"])])
             )
@@ -158,6 +175,11 @@ def merge(sources: Sequence[Source]) -> Study:
         raise InputError(f"{sources[0].name} has no results yet; let it train first")
 
     rows = pd.concat(logged, ignore_index=True).sort_values("step", kind="stable")
+    # Older folders lack these.
+    rows = rows.assign(**{n: np.nan for n in ("noisy_return", "noisy_episodes") if n not in rows})
+    measures = [name for name in rows.columns.drop("seed") if name not in _NO_MEASURES]
+    totals = (name.removeprefix("total_") for name in measures if name.startswith("total_"))
+    tracked = [key for key in totals if f"train_{key}" in measures]
     # Of a run that stands in several folders, the copy that has come furthest counts.
     copies = rows.groupby(["source", "run"]).tail(1)
     copies = copies.sort_values(["step", "source", "run"], ascending=[False, True, True])
@@ -166,8 +188,9 @@ def merge(sources: Sequence[Source]) -> Study:
 
     scored = last.assign(scored_at=_scoring_steps(design, last)).query("step >= scored_at")
     rows = rows.merge(scored[["source", "run", "scored_at"]]).query("step <= scored_at")
-    tests = rows.groupby(RUN)["test_return"].ffill().where(rows["failed_step"].isna())
-    final = rows.assign(test_return=tests).groupby(RUN).tail(1).sort_values(RUN, ignore_index=True)
+    tested = rows.columns.intersection([f"test_{key}" for key in ("return", "length", *tracked)])
+    latest = rows.assign(**rows.groupby(RUN)[tested].ffill())
+    final = latest.groupby(RUN).tail(1).sort_values(RUN, ignore_index=True)
 
     absent = planned[0].append(planned[1:]).unique().difference(final.set_index(RUN).index)
     why = np.where(absent.isin(last.set_index(RUN).index), "unfinished", "missing")
@@ -179,6 +202,8 @@ def merge(sources: Sequence[Source]) -> Study:
         absent.to_frame(index=False).assign(why=why),
         duplicates=len(copies) - len(last),
         conflicts=int(versions.duplicated([*RUN, "step"]).sum()),
+        measures=measures,
+        tracked=tracked,
     )
 
 
@@ -263,7 +288,8 @@ def _with_origins(manifest: Manifest, edited: set[str]) -> list[Settings]:
             NOISY_TARGET: manifest.noisy_targets[number],
             LIBRARY: _library(task["details"]),
         }
-        found.append(settings | {name: value for name, value in origins.items() if value})
+        learning = {name: value for name, value in settings.items() if name not in ONLY_MEASURING}
+        found.append(learning | {name: value for name, value in origins.items() if value})
     return found
 
 

@@ -1,91 +1,101 @@
 """Final scores per variant, and the table at the end of a sweep."""
 
-import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from ecjax.analysis import captions
+from ecjax.analysis import captions, measures, terminal
+from ecjax.analysis.measures import GAPS, RETURNS
 from ecjax.analysis.statistics import mean_and_interval
-from ecjax.analysis.study import Design, Study
+from ecjax.analysis.study import Design, Study, scores
 from ecjax.store import metrics
 
-PHASES = ("train", "test")
-SCORES = {
-    "train_return": "train",
-    "train_gain": "train − baseline",
-    "test_return": "test",
-    "gap_mixture": "gap, mixture",
-    "gap_greedy": "gap, greedy",
-}
+
+class Finals:
+    """Runs' final rows, each with a `variant`, a `seed`, a `step` and a `failed_step`."""
+
+    def __init__(self, design: Design, rows: pd.DataFrame) -> None:
+        self.design, self.rows = design, rows
+        runs = rows.groupby("variant")
+        counts = {"seeds": runs.size(), "failed": runs["failed_step"].count()}
+        table = pd.DataFrame(counts | {"step": runs["step"].max()})
+        self.counts = table.iloc[design.keys(design.task_axes)[table.index].argsort(kind="stable")]
+        """Indexed by variant, with each task's criteria together."""
+
+    @staticmethod
+    def of(study: Study) -> "Finals":
+        return Finals(study.design, study.final)
+
+    def values(self, measure: str) -> pd.Series:
+        return scores(self.rows, measure)
+
+    def differences(self, measure: str) -> pd.Series:
+        """Each run's value, less that of its baseline of the same seed and length."""
+        runs = self.rows[["variant", "seed", "step"]]
+        wanted = runs.assign(variant=runs["variant"].map(self.design.baselines).fillna(-1))
+        values = self.values(measure)
+        partner = wanted.astype({"variant": int}).merge(runs.assign(value=values), "left")
+        return values - partner["value"].to_numpy()
+
+    def pooled(self, values: pd.Series) -> pd.DataFrame:
+        """Each variant's `mean`, `half_width` and `count`."""
+        return mean_and_interval(values.groupby(self.rows["variant"])).loc[self.counts.index]
+
+    def cells(self, values: pd.Series) -> pd.Series:
+        """The same, as text."""
+        found = self.pooled(values)
+        columns = found["mean"], found["half_width"], found["count"], self.counts["seeds"]
+        return pd.Series([captions.score(*row) for row in zip(*columns, strict=True)], found.index)
+
+    def table(self, names: Iterable[str], unpaired: Iterable[str] = ()) -> pd.DataFrame:
+        """Means, half-widths (`_ci`) and counts (`_n`) of measures and their differences."""
+        table = metrics.variant_table(self.design.variants, self.design.axes)
+        table = table.loc[self.counts.index].assign(**self.counts)
+        for name in names:
+            found = {name: self.values(name)}
+            if name not in unpaired:
+                found[measures.difference_column(name)] = self.differences(name)
+            for column, values in found.items():
+                # Such as `loss`, which is also a setting.
+                while {column, f"{column}_ci", f"{column}_n"} & {*table}:
+                    column += "_measured"
+                pooled = self.pooled(values)[["mean", "half_width", "count"]]
+                table = table.join(pooled.set_axis([column, f"{column}_ci", f"{column}_n"], axis=1))
+        return table
+
+    def as_text(self, names: Iterable[str], unpaired: Iterable[str], notes: Iterable[str]) -> str:
+        counts = self.counts[["step", "seeds", "failed"]]
+        if counts["step"].nunique() == 1:
+            counts = counts.drop(columns="step")
+        if not counts["failed"].any():
+            counts = counts.drop(columns="failed")
+        groups = []
+        for name in names:
+            heading = measures.heading(name)
+            columns = {heading: self.cells(self.values(name))}
+            if name not in unpaired:
+                columns[f"{heading} − baseline"] = self.cells(self.differences(name))
+            groups.append(pd.DataFrame({k: v for k, v in columns.items() if (v != "").any()}))
+        return terminal.as_text(self.design, counts, groups, notes)
 
 
-def with_gains(study: Study) -> pd.DataFrame:
-    """Each run's final row, with its gains over its baseline of the same seed and length."""
-    design, final = study.design, study.final
-    final = final.assign(task=design.keys(design.task_axes)[final["variant"]])
-    wanted = final[["seed", "step"]].assign(
-        variant=final["variant"].map(design.baselines).fillna(-1)
-    )
-    partner = wanted.astype({"variant": int}).merge(final, "left")
-    return final.assign(
-        **{f"{p}_gain": final[f"{p}_return"] - partner[f"{p}_return"] for p in PHASES}
-    )
+def by_variant(study: Study, chosen: Sequence[str] = ()) -> pd.DataFrame:
+    """The usual measures and the chosen ones, indexed by variant."""
+    gaps = [name for name in GAPS if name in study.measures]
+    usual = ["train_return", "test_return", *gaps, "noisy_return", *measures.totals(study)]
+    return Finals.of(study).table(dict.fromkeys([*usual, *chosen]), set(gaps) - set(chosen))
 
 
-def by_variant(study: Study) -> pd.DataFrame:
-    """Indexed by variant, with each task's criteria together. `*_ci` is a half-width."""
-    design, runs = study.design, with_gains(study).groupby("variant")
-    table = metrics.variant_table(design.variants, design.axes).loc[list(runs.groups)]
-    table = table.assign(
-        seeds=runs.size(), failed=runs["failed_step"].count(), step=runs["step"].max()
-    )
-    for score in (*SCORES, "test_gain"):
-        if score in runs.obj:
-            found = mean_and_interval(runs[score])
-            table[score], table[f"{score}_ci"] = found["mean"], found["half_width"]
-            table[f"{score}_n"] = found["count"]
-    return table.loc[runs["task"].first().sort_values(kind="stable").index]
-
-
-def summarize(study: Study) -> pd.DataFrame:
-    table = by_variant(study).reset_index(drop=True)
+def summarize(study: Study, chosen: Sequence[str] = ()) -> pd.DataFrame:
+    table = by_variant(study, chosen).reset_index(drop=True)
     numeric = ("integer", "floating", "mixed-integer-float")
     axes = [axis for axis in study.design.axes if pd.api.types.infer_dtype(table[axis]) in numeric]
     return table.assign(**{axis: pd.to_numeric(table[axis]) for axis in axes})
 
 
-def cells(table: pd.DataFrame, score: str) -> pd.Series:
-    """One score of `by_variant`'s table as text."""
-    columns = (table[name] for name in (score, f"{score}_ci", f"{score}_n", "seeds"))
-    return pd.Series(
-        [captions.score(*values) for values in zip(*columns, strict=True)], table.index
-    )
-
-
-def render(study: Study) -> str:
-    table = by_variant(study)
-    columns = {name: table[name] for name in ("step", "seeds", "failed")}
-    if table["step"].nunique() == 1:
-        del columns["step"]
-    if not table["failed"].any():
-        del columns["failed"]
-    for score, heading in SCORES.items():
-        if score in table and table[f"{score}_n"].any():
-            columns[heading] = cells(table, score)
-    notes = [captions.caption(study), *captions.warnings(study)]
-    return as_text(study.design, pd.DataFrame(columns), notes)
-
-
-def as_text(design: Design, columns: pd.DataFrame, notes: Iterable[str]) -> str:
-    """A table for the terminal. `columns` is indexed by variant."""
-    named = [variant | {"criterion": captions.criterion(variant)} for variant in design.variants]
-    axes = metrics.variant_table(named, design.task_axes + design.line_axes).loc[columns.index]
-    shown = axes.map(lambda value: "" if value is None else str(value)).reset_index(drop=True)
-    shown = pd.concat([shown, columns.reset_index(drop=True)], axis=1)
-    title = []
-    if shown["env"].nunique() == 1:
-        title = [f"{shown.pop('env')[0]}, {captions.values_of(design, 'agent')}"]
-    widths = {name: max(len(name), *shown[name].astype(str).str.len()) + 2 for name in shown}
-    wrapped = [textwrap.fill(note, 100) for note in notes]
-    return "\n".join([*title, shown.to_string(index=False, col_space=widths), "", *wrapped])
+def render(study: Study, chosen: Sequence[str] = ()) -> str:
+    """The main table, or that of the chosen measures."""
+    stated = chosen or [*captions.stated_returns(study), *measures.totals(study)]
+    notes = [captions.caption(study, stated), *captions.warnings(study, stated)]
+    shown = chosen or measures.having_values(study, [*RETURNS, *measures.totals(study), *GAPS])
+    return Finals.of(study).as_text(shown, () if chosen else ("test_return", *GAPS), notes)

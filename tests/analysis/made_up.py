@@ -27,9 +27,14 @@ def sweep(
     failed=(),
     recorded=None,
     launch_record=None,
+    measured=None,
     **settings,
 ):
-    """`reached(run)` is the last step that a run has logged, if it is not finished."""
+    """`reached(run)` is the last step that a run has logged, if it is not finished.
+
+    `measured` maps further columns to functions like `score`.
+    """
+    measured = measured or {}
     common = {"env": "grid/t-cliff", "steps": 400, "log_every": 100, "test_every": 200}
     config, record = parse.from_table(common | settings), recorded or {}
     plan = make_plan(config)
@@ -39,10 +44,12 @@ def sweep(
         given = plan.variant(run).settings
         last = given["steps"] if reached(run) is None else reached(run)
         steps = np.arange(given["log_every"], last + 1, given["log_every"])
-        own = np.full(len(steps), np.nan, row_type())
+        own = np.full(len(steps), np.nan, row_type(*measured))
         own["run"], own["step"], own["updates"], own["invalid_steps"] = run, steps, steps, 0
         own["train_return"] = score(given, plan.seed(run), steps)
         own["test_return"] = np.where(steps % given["test_every"], np.nan, 2 * own["train_return"])
+        for name, function in measured.items():
+            own[name] = function(given, plan.seed(run), steps)
         if run in failed:
             own["failed_step"][1:], own["train_return"][1:], own["test_return"][1:] = (
                 150,

@@ -30,8 +30,7 @@ def parsed(page):
 
 
 def layout(*folders):
-    found = study.load(folders)
-    return tables.paper_layout(found, tables.figures_by_variant(found))
+    return tables.paper_layout(study.load(folders))
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text():
