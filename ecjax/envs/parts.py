@@ -28,6 +28,8 @@ class Part(NamedTuple):
     counts: tuple[int, ...] = ()
     """If it is discrete: how many values each of its numbers has."""
     starts: tuple[int, ...] = ()
+    divisor: int = 1
+    """Networks see its numbers divided by this, unless they are normalised."""
 
     @property
     def size(self) -> int:
@@ -118,12 +120,12 @@ def encode(parts: Sequence[Part], packed: Array, normalized: Array | None) -> An
             levels = np.concatenate([np.arange(count, dtype=np.float32) for count in part.counts])
             x = raw[:, owners] == levels[None]
         x = x.astype(jnp.float32)
+        x = x / part.divisor if part.divisor != 1 and normalized is None else x
         if not part.channels:
             rest.append(x)
             continue
         x = x.reshape(x.shape[0], *part.shape)
-        x = jnp.moveaxis(x, 1, -1) if part.channels == "first" else x
-        pictures.append(x / 255 if part.dtype == "uint8" and normalized is None else x)
+        pictures.append(jnp.moveaxis(x, 1, -1) if part.channels == "first" else x)
     return _one_or_all([*pictures, jnp.concatenate(rest, axis=1)] if rest else pictures)
 
 

@@ -200,8 +200,9 @@ def _parts(name: str, space: Any, channels: str | None, path: Path = ()) -> Iter
             )
         yield Part(path, _shape(space), "int32", None, counts, starts)
     elif hasattr(space, "low") or _is_a(space, "MultiBinary"):
-        shape = _shape(space)
-        yield Part(path, shape, narrowed(space.dtype), _picture_layout(name, shape, channels))
+        shape, dtype = _shape(space), narrowed(space.dtype)
+        layout = _picture_layout(name, shape, channels)
+        yield Part(path, shape, dtype, layout, divisor=255 if layout and dtype == "uint8" else 1)
     elif isinstance(space, Mapping | tuple | list) or _is_a(space, "Dict", "Tuple"):
         inner: Any = getattr(space, "spaces", space)
         is_dict = isinstance(inner, Mapping)
