@@ -1,24 +1,30 @@
-"""envpool's Atari, Gymnasium MuJoCo and classic-control tasks."""
+"""envpool's tasks, as pools that give one real transition for each step."""
 
+import contextlib
+import copy
+import dataclasses
+import json
+import math
 import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import envpool
+import gymnasium
 import numpy as np
-from envpool.registration import registry
 
-from ecjax.envs.base import HostEnv, Pool, TimeStep, rendering
+from ecjax.envs import envpool_params, keys
+from ecjax.envs.base import TRIAL_STEPS, HostEnv, Pool, TimeStep, rendering
+from ecjax.envs.envpool_families import FAMILIES, family_of, names, timing, why_unlisted
 from ecjax.envs.spaces import Spec, make_spec
 from ecjax.errors import InputError
+from ecjax.messages import say
 
-FAMILIES = {
-    "envpool.atari": "atari",
-    "envpool.mujoco.gym": "body",
-    "envpool.classic_control": "vector",
-}
+__all__ = ["make", "names", "why_unlisted"]
+
 # The paper's protocol. envpool's own defaults differ, and may change.
 ATARI_PROTOCOL = {
     "noop_max": 30,
@@ -45,42 +51,93 @@ WITHOUT_FIRE = (
     "pacman",
     "tutankham",
 )
-
-
-def names() -> list[str]:
-    listed = (name for name, entry in registry.specs.items() if entry[0] in FAMILIES)
-    return sorted(name for name in listed if "/" not in name)
+# What the step of FIRE adds to. The number of lives is a level, not an amount.
+ATARI_AMOUNTS = ("reward", "terminated")
+# The picture holds small codes, not brightness. The mission is the characters of its text.
+MINIGRID_DIVISORS = {"image": 1, "mission": 255}
+# At an ending, Procgen's level_seed is the next level's. Football counts the spare step as left.
+UNTRACKED = ("env_id", "level_seed", "steps_left")
+TRIAL_SECONDS = 120
 
 
 def make(
-    name: str, time_limit: int | None = None, sticky_actions: float = 0.0, **_: Any
+    name: str,
+    time_limit: int | None = None,
+    sticky_actions: float = 0.0,
+    params: Mapping[str, Any] | None = None,
+    track: tuple[str, ...] = (),
+    **_: Any,
 ) -> HostEnv:
-    return EnvpoolEnv(name, time_limit, sticky_actions)
+    checked = envpool_params.checked(name, params or {})
+    return EnvpoolEnv(name, time_limit, sticky_actions, checked, track)
 
 
 class EnvpoolEnv(HostEnv):
     can_render = True
 
-    def __init__(self, name: str, time_limit: int | None, sticky_actions: float) -> None:
-        family = FAMILIES[registry.specs[name][0]]
-        self._name = name
-        self._options: dict[str, Any] = {"max_episode_steps": time_limit} if time_limit else {}
-        if family == "atari":
-            self._options |= ATARI_PROTOCOL | {"repeat_action_probability": sticky_actions}
+    def __init__(
+        self,
+        name: str,
+        time_limit: int | None,
+        sticky_actions: float,
+        params: dict[str, Any],
+        track: tuple[str, ...],
+    ) -> None:
+        family, protocol = FAMILIES[family_of(name)], {}
+        if family.defaults == "atari":
+            protocol = ATARI_PROTOCOL | {"repeat_action_probability": sticky_actions} | params
+        limit, clock = timing(name, time_limit, params)
+        self._name, self._params, self._options = name, params, clock | protocol | params
         task = envpool.make_spec(name, **self._options)
         # Gymnasium warns that the bounds lose precision.
         with warnings.catch_warnings(action="ignore"):
-            self.spaces = task.gymnasium_observation_space, task.gymnasium_action_space
-        self.spec = make_spec(name, *self.spaces, task.config.max_episode_steps, family, "first")
-        self.details = {"library": "envpool", "version": envpool.__version__, **self._options}
-        if family == "atari":
+            self.spaces = task.gymnasium_observation_space, _actions(task.gymnasium_action_space)
+        self.spec = make_spec(
+            f"envpool/{name}", *self.spaces, limit, family.defaults, family.channels
+        )
+        if family_of(name) == "minigrid":
+            each = self.spec.obs_parts
+            scaled = (p._replace(divisor=MINIGRID_DIVISORS.get(str(p.path[0]), 1)) for p in each)
+            self.spec = dataclasses.replace(self.spec, obs_parts=tuple(scaled))
+        keys.refuse_unknown_tracked(f"envpool/{name}", track, _trackable(task))
+        self.tracked = tuple(track)
+        self.details = {"library": "envpool", "version": envpool.__version__}
+        self.details |= ({"max_episode_steps": time_limit} if time_limit else {}) | protocol
+        if family.defaults == "atari":
             self._fires = task.config.task not in WITHOUT_FIRE
             self.details |= {"episodic_life": True, "scoring": "every point after a lost life"}
 
+    def try_out(self) -> None:
+        # Sizes and names are what a simulator may fail to be built from.
+        is_risky = not all(isinstance(value, float | bool) for value in self._params.values())
+        one_step = "step(pool.action_space.sample()[None])"
+        if is_risky and (failure := _try_apart(self._name, self._options, one_step)):
+            raise InputError(
+                f"envpool/{self._name} fails with {self._params} ({failure}); change env_params"
+            )
+        if FAMILIES[family_of(self._name)].may_ignore_seeds and self._ignores_seeds():
+            say(
+                f"envpool/{self._name} plays alike for every seed, unlike the task that it copies; "
+                "do not set its scores against that task's"
+            )
+
+    def _ignores_seeds(self) -> bool:
+        seeds, space = [1, 2, 3, 4], copy.deepcopy(self.spaces[1])
+        space.seed(0)
+        with contextlib.closing(self.open(seeds, 1)) as pool:
+            seen = [pool.reset()]
+            for _ in range(TRIAL_STEPS):
+                pool.send(np.stack([space.sample()] * len(seeds)))
+                seen.append(pool.receive().obs)
+        return all(np.all(obs == obs[0]) for obs in seen)
+
     def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
-        if render and self.spec.family == "body":
-            _check_opengl(self._name)
         options = self._options | ({"render_mode": "rgb_array"} if render else {})
+        if render and self.spec.family == "body" and _try_apart(self._name, options, "render()"):
+            raise InputError(
+                f"envpool/{self._name} cannot render here, for lack of OpenGL; install EGL and set "
+                "LD_PRELOAD='libEGL.so.1 libGL.so.1', or leave --video out"
+            )
         is_atari = self.spec.family == "atari"
         # The emulator takes −1 for no seed at all. No other simulator has the lowest number.
         seeds = [-(2**31) if is_atari and seed == -1 else seed for seed in seeds]
@@ -89,46 +146,64 @@ class EnvpoolEnv(HostEnv):
         )
         with warnings.catch_warnings(action="ignore"):
             pool.observation_space  # noqa: B018 (the first use warns, as above)
-        return AtariPool(pool, self.spec, self._fires) if is_atari else EnvpoolPool(pool, self.spec)
+        if is_atari:
+            return AtariPool(pool, self.spec, self.tracked, self._fires)
+        return EnvpoolPool(pool, self.spec, self.tracked)
 
 
-def _check_opengl(name: str) -> None:
-    """Without OpenGL, envpool's MuJoCo ends the process, so another one tries first."""
+def _actions(space: Any) -> Any:
+    """envpool declares several choices at once as a Box of whole numbers."""
+    if isinstance(space, gymnasium.spaces.Box) and space.low.dtype.kind != "f":
+        return gymnasium.spaces.MultiDiscrete(space.high - space.low + 1, start=space.low)
+    return space
+
+
+def _trackable(task: Any) -> list[str]:
+    entries = task.state_array_spec.items()
+    found = (key[5:] for key, x in entries if key[:5] == "info:" and abs(math.prod(x.shape)) == 1)
+    return [key for key in found if key.isidentifier() and key not in UNTRACKED]
+
+
+def _try_apart(name: str, options: dict[str, Any], call: str) -> str | None:
+    """How a call fails, if it does. envpool can end the process, so another one tries it."""
     trial = (
-        "import envpool, sys; pool = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); "
-        "pool.reset(); pool.render()"
+        "import envpool, json, sys; "
+        "pool = envpool.make_gymnasium(sys.argv[1], **json.loads(sys.argv[2])); "
+        f"pool.reset(); pool.{call}"
     )
+    command = [sys.executable, "-c", trial, name, json.dumps(options)]
     with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run([sys.executable, "-c", trial, name], cwd=scratch, capture_output=True)
-    if done.returncode:
-        raise InputError(
-            f"envpool/{name} cannot render here, for lack of OpenGL; install EGL and set "
-            "LD_PRELOAD='libEGL.so.1 libGL.so.1', or leave --video out"
-        )
+        try:
+            done = subprocess.run(command, cwd=scratch, capture_output=True, timeout=TRIAL_SECONDS)
+        except subprocess.TimeoutExpired:
+            return f"no answer in {TRIAL_SECONDS} seconds"
+    lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it crashes"]
+    return lines[-1].strip()[:200] if done.returncode else None
 
 
 class EnvpoolPool(Pool):
-    def __init__(self, pool: Any, spec: Spec) -> None:
-        self._pool, self._spec = pool, spec
+    def __init__(self, pool: Any, spec: Spec, tracked: tuple[str, ...]) -> None:
+        self._pool, self._spec, self._tracked = pool, spec, tracked
 
     def reset(self) -> np.ndarray:
+        self._times = np.zeros(len(self._pool), int)
         return self._spec.agent_obs(self._pool.reset()[0])
 
     def send(self, actions: np.ndarray, only: np.ndarray | None = None) -> None:
-        self._sent = actions
         self._pool.send(actions, only)
 
     def receive(self) -> TimeStep:
         seen, reward, terminated, truncated, info = self._pool.recv()
         obs = final_obs = self._spec.agent_obs(seen)
-        ended = terminated | truncated
+        ids = info["env_id"]
+        times = self._times[ids] + 1
+        ended = terminated | truncated | (times >= self._spec.time_limit)
         if ended.any():
             # envpool would spend the next call on the reset, and drop its action.
             obs = final_obs.copy()
-            obs[ended] = self._spec.agent_obs(
-                self._pool.step(self._sent[ended], info["env_id"][ended])[0]
-            )
-        return TimeStep(obs, final_obs, reward, terminated, ended, reward)
+            obs[ended], times[ended] = self._spec.agent_obs(self._pool.reset(ids[ended])[0]), 0
+        self._times[ids] = times
+        return TimeStep(obs, final_obs, reward, terminated, ended, reward, info=self._numbers(info))
 
     def picture(self) -> np.ndarray:
         with rendering():
@@ -137,12 +212,15 @@ class EnvpoolPool(Pool):
     def close(self) -> None:
         self._pool.close()
 
+    def _numbers(self, info: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
+        return {key: info[key].astype(np.float32).ravel() for key in self._tracked} or None
+
 
 class AtariPool(EnvpoolPool):
     """A lost life ends the bootstrap but not the game, which goes on with one step of FIRE."""
 
-    def __init__(self, pool: Any, spec: Spec, fires: bool) -> None:
-        super().__init__(pool, spec)
+    def __init__(self, pool: Any, spec: Spec, tracked: tuple[str, ...], fires: bool) -> None:
+        super().__init__(pool, spec, tracked)
         self._fires = fires
 
     def reset(self) -> np.ndarray:
@@ -153,23 +231,27 @@ class AtariPool(EnvpoolPool):
     def receive(self) -> TimeStep:
         final_obs, reward, terminated, truncated, info = self._pool.recv()
         ids, lives, score = info["env_id"], info["lives"].copy(), info["reward"].copy()
-        obs, ended = final_obs, terminated | truncated
+        obs, ended, numbers = final_obs, terminated | truncated, self._numbers(info) or {}
         lost = (lives < self._lives[ids]) & (lives > 0)
 
-        def step(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def step(rows: np.ndarray) -> tuple[Mapping[str, np.ndarray], np.ndarray]:
             obs[rows], _, over, truncated, after = self._pool.step(
                 np.full(rows.sum(), FIRE), ids[rows]
             )
             lives[rows] = after["lives"]
-            return after["reward"], over | truncated
+            return after, over | truncated
 
         if lost.any() or ended.any():
             obs, going_on = final_obs.copy(), lost & ~ended
             if self._fires and going_on.any():
-                points, ended[going_on] = step(going_on)
-                score[going_on] += points
+                after, ended[going_on] = step(going_on)
+                score[going_on] += after["reward"]
+                for key in numbers.keys() & ATARI_AMOUNTS:
+                    numbers[key][going_on] += after[key]
             if ended.any():
                 # This call starts a new game, and its action is dropped.
                 step(ended)
         self._lives[ids] = lives
-        return TimeStep(obs, final_obs, reward, terminated | lost, ended, score)
+        return TimeStep(
+            obs, final_obs, reward, terminated | lost, ended, score, info=numbers or None
+        )

@@ -1,9 +1,14 @@
-"""Every listed id trains for a few steps. `pytest -m slow` runs all those that are not sampled."""
+"""Every listed id trains for a few steps. `pytest -m slow` runs all those that are not sampled.
+
+envpool's larger families train by one id each. test_envpool_families.py plays all their ids.
+"""
 
 import numpy as np
 import pytest
 
 from ecjax import envs
+from ecjax.envs.envpool_families import family_of
+from tests.envs import test_envpool_families
 from tests.helpers import train
 
 SAMPLE = {
@@ -18,6 +23,16 @@ SAMPLE = {
 }
 # MNISTBandit downloads its data.
 IDS = [name for found in envs.available().values() for name in found if "MNIST" not in name]
+
+
+def is_trained(env):
+    library, _, name = env.partition("/")
+    if library != "envpool" or name in test_envpool_families.SAMPLE:
+        return True
+    return family_of(name) in ("atari", "mujoco.gym", "classic_control", "box2d", "toy_text")
+
+
+IDS = list(filter(is_trained, IDS))
 
 
 @pytest.mark.parametrize(
