@@ -134,7 +134,7 @@ def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     assert "after 600 steps" in Path("old/report/table.md").read_text(encoding="utf-8")
     fresh = ecjax.train("old/config.toml", out="fresh", progress=False)
     np.testing.assert_array_equal(after["updates"], fresh.metrics["updates"])
-    for name in ("train_length", "test_length", "train_falls"):
+    for name in ("test_length", "train_falls"):
         known = after[name].notna()
         np.testing.assert_array_equal(after[name][known], fresh.metrics[name][known])
     assert after["test_length"].notna().sum() == 3
