@@ -44,7 +44,7 @@ def sweep(
         given = plan.variant(run).settings
         last = given["steps"] if reached(run) is None else reached(run)
         steps = np.arange(given["log_every"], last + 1, given["log_every"])
-        own = np.full(len(steps), np.nan, row_type(*measured))
+        own = np.full(len(steps), np.nan, row_type(*sorted(measured)))
         own["run"], own["step"], own["updates"], own["invalid_steps"] = run, steps, steps, 0
         own["train_return"] = score(given, plan.seed(run), steps)
         own["test_return"] = np.where(steps % given["test_every"], np.nan, 2 * own["train_return"])

@@ -181,3 +181,27 @@ def test_seeds_added_after_an_upgrade_are_pooled_and_the_table_says_so():
     table, text = table_and_text(sweep("first"), later)
     assert table["seeds"].tolist() == [10] * 3
     assert "99.0 (source new)" in text
+
+
+def by_length(settings, seed, step):
+    return settings.get("env_params.length", 0) * (1 + (settings["criterion"] == "expected")) + seed
+
+
+def test_runs_are_pooled_and_paired_only_within_a_value_of_a_parameter():
+    common = {"env": "gymnax/CartPole-v1", "criterion": ["baseline", "expected"], "seeds": 2}
+    swept = sweep("swept", by_length, env_params={"length": [4, 10]}, **common)
+    more = sweep("more", by_length, env_params={"length": 4}, seed_start=2, **common)
+    table, text = table_and_text(swept, more, sweep("unset", by_length, **common))
+    assert table["env_params.length"].fillna(0).tolist() == [4, 4, 10, 10, 0, 0]
+    assert table["seeds"].tolist() == [4, 4, 2, 2, 2, 2]
+    assert table["train_gain"].tolist()[1::2] == [4, 10, 0]
+    assert "duplicate" not in text
+    assert "was given env_params.length = 4." in table_and_text(more)[1]
+
+
+def test_what_is_only_measured_parts_no_runs():
+    common = {"env": "gymnax/CartPole-v1", "seeds": 2}
+    other = sweep("other", seed_start=2, track=["discount"], noisy_episodes=7, **common)
+    table, _ = table_and_text(sweep("first", **common), other)
+    assert table["seeds"].tolist() == [4] * 3
+    assert "track" not in table
