@@ -19,6 +19,11 @@ Defaults follow the agent and the task's family: *vector*, *image* (MinAtar and 
 only one is given, the other keeps their product near 100, with 50 environments at most.
 `conv` is `[[16, 3, 1]]` for images up to 16 pixels on their shorter side,
 `[[16, 4, 2], [32, 3, 2]]` up to 35, and the paper's three layers from 36.
+
+A task's own parameters are settings too, in the table `env_params`. Write
+`--set env_params.length=[0.5,1.0]`, `env_params.length = [0.5, 1.0]` in a file, or
+`env_params={"length": [0.5, 1.0]}` in Python. A list is a sweep axis, and its column is
+`env_params.length`. A key that the task lacks is refused, with those that it has.
 """
 
 
