@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from ecjax.analysis import measures, study, summary
 from ecjax.config import parse
 from ecjax.config.parse import Config
 from ecjax.errors import InputError
-from ecjax.planning import provenance, repeating
+from ecjax.planning import provenance
 from ecjax.policies import policy
 from ecjax.policies.policy import Policy
 from ecjax.runtime import launch
 from ecjax.runtime.live import Callback
-from ecjax.store import metrics, saved
+from ecjax.store import metrics
 from ecjax.store.folder import Folder, Manifest
 
 PathLike = str | os.PathLike[str]
@@ -87,7 +87,10 @@ def train(
         progress: Whether to report progress on standard error.
         callback: Called with each new row of metrics.csv as a dict, less its empty cells. If it
             raises, the sweep is saved and stops.
-        **settings: Any setting, overriding the file. A list is a sweep axis.
+        **settings: Any setting, overriding the file. A list is a sweep axis. Two are about
+            the task. `track=["crash"]` counts those keys of its `info`, as the columns
+            `train_crash`, `test_crash`, `noisy_crash` and `total_crash`.
+            `env_params={"length": [4, 10]}` sets its own parameters, and sweeps the lists.
 
     Raises:
         InputError: A setting, the file or the folder cannot be used. Nothing was written.
@@ -139,58 +142,73 @@ def evaluate(
     *,
     alpha: float | Sequence[float] | None = None,
     sigma: float | Sequence[float] | None = None,
+    env: Any = None,
+    env_params: Mapping[str, Any] | None = None,
+    track: Sequence[str] | None = None,
     episodes: int | None = None,
     video: int | None = None,
     accept_changed_code: bool = False,
     **objects: Any,
 ) -> pd.DataFrame:
-    """Test every saved policy at other noise levels, and write the folder's eval/.
+    """Test every saved policy at other noise levels, with other parameters or on another task.
+
+    The results are also written to a numbered folder in the sweep's eval/.
 
     Args:
         folder: The sweep's folder.
         alpha: Test noise for discrete tasks. By default, zero and the levels trained with.
         sigma: Likewise for continuous tasks.
-        episodes: Episodes per run and level. By default, as in the sweep's own tests.
+        env: Another task with the same spaces, or a list of them. The Python object that the
+            sweep was trained on is passed again here too.
+        env_params: The task's parameters to test with, such as `{"length": [0.5, 1.0]}`. A list
+            is an axis. The others are as in training, or on another task its defaults.
+        track: The keys of the task's `info` to count. By default, those tracked in training.
+        episodes: Episodes per run, task and level. By default, as in the sweep's own tests.
         video: A run, one of whose episodes is recorded without noise.
         accept_changed_code: Test although the task or a network has changed since training.
-        **objects: Environments, networks and noise functions that were given as Python objects.
+        **objects: Agents, networks and noise functions that were given as Python objects.
 
     Returns:
-        One row per run and level, with `test_noise` and `test_return`.
+        One row per run, task and level, with `test_noise`, `test_return`, `test_length`, `test_KEY`
+        for each tracked key, and the return's `gain` over the baseline of the same seed. `env` and
+        `env_params.KEY` are what a run was trained with; `tested_env` and `tested_env_params.KEY`
+        what it was tested with. `attrs["table"]` is the printed table, and `attrs["folder"]` is
+        where the `attrs["files"]` are.
     """
-    from ecjax.analysis import evaluation as evaluation_report
-    from ecjax.policies import evaluation
+    from ecjax.analysis import evaluation_files
+    from ecjax.analysis.evaluation import Evaluation
+    from ecjax.policies import conditions, evaluation
     from ecjax.policies import video as films
 
     given = parse.from_table({"test_alpha": alpha, "test_sigma": sigma}).axes
     count = None if episodes is None else parse.checked("test_episodes", episodes)
     if count == 0:
         raise InputError("a test needs episodes; ask for at least 1")
+    asked = parse.from_table({"env": env, "env_params": env_params, "track": track} | objects)
     files = Folder(folder)
-    manifest, outputs = files.read_manifest(), files.outputs("test")
-    passed = _passed_again(manifest, objects)
-    film = [] if video is None else [f"eval/run-{video}.gif"]
-    outputs.check([*film, *evaluation_report.NAMES])
-    config = saved.config_of(manifest).overridden_by(Config(objects=passed))
-    plan = repeating.plan_of(manifest, config)
-    levels = evaluation.noise_levels(plan, {k.removeprefix("test_"): v for k, v in given.items()})
-    provenance.refuse_other_x64(files, manifest)
-    groups, code = provenance.tried(plan)
-    provenance.refuse_changes(files, manifest, code, accept_changed_code)
+    manifest = files.read_manifest()
+    levels = {name.removeprefix("test_"): values for name, values in given.items()}
+    noise = evaluation.noise_levels(manifest, levels)
+    tasks = conditions.Tasks(files, asked, accept_changed_code)
+    is_own_task, film = tasks.conditions == [{}], [] if video is None else [f"run-{video}.gif"]
+    evaluation_files.check(files, is_own_task, film)
     pictures = {}
     if video is not None:
-        actor, variant = policy.load(files, video, passed, accept_changed_code), plan.variant(video)
-        pictures[film[0]] = films.record(
-            variant.settings["env"], variant.env, actor, plan.seed(video)
-        )
-    returns = metrics.with_settings(
-        manifest, evaluation.evaluate(files, plan, groups, levels, count)
-    )
-    changes = provenance.changes(manifest, provenance.describe(plan, [], code=code), step=1)
-    returns.attrs["notes"] = [
-        f"Since training, {c['name']} has changed: {c['how']}." for c in changes
-    ]
-    outputs.write(pictures | evaluation_report.files(manifest, returns))
+        if len(tasks.conditions) > 1:
+            raise InputError(
+                "a video shows one task; give one value for each, or leave --video out"
+            )
+        actor = policy.load(files, video, tasks.objects, accept_changed_code)
+        variant, (condition,) = manifest.seeds.variant_of(video), tasks.conditions
+        name, task = (tasks.settings(variant) | condition)["env"], tasks.env(variant, condition)
+        pictures[film[0]] = films.record(name, task, actor, manifest.seeds.seed_of(video))
+
+    rows = evaluation.evaluate(files, tasks, noise, count)
+    found = Evaluation(manifest, rows, tasks.conditions, tasks.notes)
+    contents, returns = found.files() | pictures, found.returns()
+    place = f"{files.name.rstrip('/')}/{evaluation_files.write(files, is_own_task, contents)}"
+    returns.attrs |= {"notes": tasks.notes, "table": found.text()}
+    returns.attrs |= {"folder": place, "files": list(contents)}
     return returns
 
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import ecjax
 from ecjax.config import parse
-from ecjax.config.settings import SETTINGS
+from ecjax.config.settings import ENV_PARAMS, SETTINGS
 from ecjax.errors import HostError, HostLost, InputError, Stopped, StorageError, suggest
 from ecjax.messages import dispensable, say
 from ecjax.runtime import signals
@@ -28,6 +28,7 @@ SWEEP_FLAGS = {
     "seeds": "N",
     "seed_start": "N",
     "steps": "N",
+    "track": "KEY",
     "shard": "I/N",
 }
 # JAX ends every process this long after one has died. By then they have noticed, and saved.
@@ -151,22 +152,23 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
+    settings = _once_each([("env", args.env), ("track", args.track)], args.set)
     parse.from_table({"test_alpha": args.alpha, "test_sigma": args.sigma})
+    for name in parse.from_table(settings).names:
+        if name not in ("env", "track") and not name.startswith(ENV_PARAMS):
+            raise InputError(
+                f"{name} cannot be changed for a saved sweep; a parameter of the task is written "
+                f"--set {ENV_PARAMS}{name}=VALUE"
+            )
     _set_up_jax()
-    from ecjax.analysis import evaluation
     from ecjax.store.folder import Folder
 
     manifest = Folder(args.folder).read_manifest()
     video = min(manifest.runs) if args.video is FIRST_RUN else args.video
     options = {"alpha": args.alpha, "sigma": args.sigma, "episodes": args.episodes, "video": video}
-    _show(
-        evaluation.render(
-            manifest,
-            ecjax.evaluate(args.folder, accept_changed_code=args.accept_changed_code, **options),
-        )
-    )
-    film = "" if video is None else f", run-{video}.gif"
-    _show(f"In {args.folder}/eval: returns.csv, noise.png, noise.pdf{film}")
+    options["accept_changed_code"] = args.accept_changed_code
+    found = ecjax.evaluate(args.folder, **options, **settings).attrs
+    _show(f"{found['table']}\nIn {found['folder']}: {', '.join(found['files'])}")
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -181,8 +183,7 @@ def _export(args: argparse.Namespace) -> None:
         raise InputError(f"{name} is a folder; give a file")
     outputs = Outputs(file.parent, "policy") if args.out else Folder(args.folder).outputs("policy")
     outputs.write({file.name: policy.serialize()})
-    shape = ", ".join(map(str, ("batch", *policy.static.spec.obs_shape)))
-    _show(f"Wrote {name} for jax.export.deserialize. It takes {policy.input_dtype}[{shape}].")
+    _show(f"Wrote {name} for jax.export.deserialize. It takes {policy.takes}.")
 
 
 def _solve(args: argparse.Namespace) -> None:
@@ -219,9 +220,13 @@ def _list_settings(args: argparse.Namespace) -> None:
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
     flags = [(name, getattr(args, name, None)) for name in SWEEP_FLAGS]
-    settings: dict[str, Any] = {}
     flags += [("accept_changed_code", args.accept_changed_code or None)]
-    for name, value in [*flags, *map(parse.assignment, args.set)]:
+    return _once_each(flags, args.set)
+
+
+def _once_each(flags: list[tuple[str, Any]], assignments: list[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in [*flags, *map(parse.assignment, assignments)]:
         if value is not None and repr(settings.setdefault(name, value)) != repr(value):
             raise InputError(f"{name} is given twice; to sweep it, write --set '{name}=[1, 2]'")
     return settings
@@ -340,7 +345,8 @@ def _parser() -> argparse.ArgumentParser:
             action="extend",
             default=[],
             metavar="KEY=VALUE",
-            help="Any setting that `ecjax settings` lists. A list, [1, 2], is a sweep axis.",
+            help="Any setting that `ecjax settings` lists, or a parameter of the task as "
+            "env_params.KEY. A list, [1, 2], is a sweep axis.",
         )
         either.add_argument(
             "--tensorboard",
@@ -363,8 +369,20 @@ def _parser() -> argparse.ArgumentParser:
     text = "Show these columns of metrics.csv, such as total_crash or test_length."
     report.add_argument("--measure", nargs="+", action="extend", metavar="COLUMN", help=text)
 
-    evaluate = command("eval", _evaluate, "Test a sweep's policies under other noise levels.")
+    evaluate = command("eval", _evaluate, "Test a sweep's policies on other noise or tasks.")
     evaluate.add_argument("folder", metavar="DIR")
+    text = "Another task with the same spaces."
+    evaluate.add_argument("--env", nargs="+", action="extend", metavar="ID", help=text)
+    evaluate.add_argument(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="env_params.KEY=VALUE",
+        help="A parameter of the task to test with. A list, [1, 2], is an axis.",
+    )
+    text = "Keys of the task's `info` to count. By default, those tracked in training."
+    evaluate.add_argument("--track", nargs="*", action="extend", metavar="KEY", help=text)
     for noise in ("--alpha", "--sigma"):
         text = "By default, zero and the levels trained with."
         evaluate.add_argument(noise, nargs="+", action="extend", metavar="X", help=text)

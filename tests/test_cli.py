@@ -58,6 +58,7 @@ PENDULUM = "train --env gymnax/Pendulum-v1"
         (f"{CARTPOLE} --set replay_size=2", "at least 4"),
         (f"{CARTPOLE} --seeds 400000", "1,200,000 runs"),
         (f"{CARTPOLE} --set replay_size=1e9 memory_gb=1", "a single run needs 52,000,"),
+        (f"{CARTPOLE} --track discount crash", "no number or flag 'crash'"),
         (f"{CARTPOLE} --shard 2/2", "I/N"),
         (f"{CARTPOLE} --seeds 1 --shard 0/9", "holds no run"),
         (f"{CARTPOLE} --out s3://bucket", "gs://"),

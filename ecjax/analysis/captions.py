@@ -20,6 +20,7 @@ from ecjax.analysis.study import (
     values_of,
 )
 from ecjax.config import differences
+from ecjax.config.settings import ENV_PARAMS
 from ecjax.store.folder import Manifest
 
 SYMBOLS = {"alpha": "α", "sigma": "σ"}
@@ -95,7 +96,7 @@ def tasks(design: Design) -> str:
 
 def _fixed_parameters(design: Design) -> Iterable[str]:
     """Those that were given, and that no column shows."""
-    hidden = [n for n in design.declared if n.startswith("env_params.") and n not in design.axes]
+    hidden = [n for n in design.declared if n.startswith(ENV_PARAMS) and n not in design.axes]
     given = ((variant["env"], label(variant, hidden)) for variant in design.variants)
     return (f"{env} was given {values}." for env, values in dict.fromkeys(given) if values)
 
@@ -195,12 +196,9 @@ def _about_cases(study: Study) -> Iterable[str]:
         yield f"Set by case: {_some(named, '; ')}."
 
 
-def _about_gains(study: Study) -> Iterable[str]:
-    design, scored = study.design, study.final["variant"].unique()
-    variants, ignored = (
-        design.variants,
-        {*of_criteria(design.declared), *differences.WITHOUT_EFFECT},
-    )
+def unlike_baselines(design: Design, scored: Iterable[int]) -> Iterable[str]:
+    variants = design.variants
+    ignored = {*of_criteria(design.declared), *differences.WITHOUT_EFFECT}
     pairs = [(variants[v], variants[design.baselines[v]]) for v in scored if v in design.baselines]
     if unlike := sorted(
         {name for pair in pairs for name in differences.varying(pair, design.declared)} - ignored
@@ -209,6 +207,11 @@ def _about_gains(study: Study) -> Iterable[str]:
             f"Where no baseline has the same {' and '.join(unlike)}, a gain is over the baseline "
             "that the sweep gave another value."
         )
+
+
+def _about_gains(study: Study) -> Iterable[str]:
+    design, variants, scored = study.design, study.design.variants, study.final["variant"].unique()
+    yield from unlike_baselines(design, scored)
     conscious = [v for v in scored if variants[v]["criterion"] != "baseline"]
     runs = study.final.groupby("variant")[["seed", "step"]]
     seeds = {variant: set(own.itertuples(index=False)) for variant, own in runs}

@@ -84,7 +84,8 @@ def draw(
         )
         axes.set_ylabel(textwrap.fill(measures.label(name), 32), parse_math=False)
         if depth == 0:
-            title = textwrap.fill(captions.label(variant, panel_axes), 48)
+            unbroken = captions.label(variant, panel_axes).replace(" = ", "\N{NBSP}=\N{NBSP}")
+            title = textwrap.fill(unbroken, 44)
             axes.set_title(title, fontsize=10, parse_math=False)
             for text in axes.legend(frameon=False, fontsize=8).get_texts():
                 text.set_parse_math(False)

@@ -74,7 +74,9 @@ class Finals:
             heading = measures.heading(name)
             columns = {heading: self.cells(self.values(name))}
             if name not in unpaired:
-                columns[f"{heading} − baseline"] = self.cells(self.differences(name))
+                # The user's names may be long.
+                difference = f"{heading} " * (name in RETURNS) + "− baseline"
+                columns[difference] = self.cells(self.differences(name))
             groups.append(pd.DataFrame({k: v for k, v in columns.items() if (v != "").any()}))
         return terminal.as_text(self.design, counts, groups, notes)
 

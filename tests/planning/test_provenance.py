@@ -115,7 +115,7 @@ def test_a_policy_is_not_loaded_into_another_network():
 def test_what_a_saved_sweep_would_ignore_is_refused():
     train("out", **GRID)
     for other in ("grid/t-cliff", probes.NumberedEndless(probes.two())):
-        with pytest.raises(InputError, match="the sweep's env is grid/cliff, not"):
+        with pytest.raises(InputError, match="other spaces than the policies of grid/cliff"):
             ecjax.evaluate("out", env=other)
     with pytest.raises(InputError, match="the built-in one"):
         ecjax.load_policy("out", 0, network=nn.Dense(4))

@@ -30,7 +30,7 @@ def test_eval_gives_known_returns_for_each_run_and_level(capsys):
     assert (
         cli.run(["eval", "out", "--alpha", "0.8", "0", "0.4", "--episodes", "4000", "--video"]) == 0
     )
-    assert "test at 0.4" in capsys.readouterr().out
+    assert "test noise" in capsys.readouterr().out
     returns = pd.read_csv("out/eval/returns.csv").pivot(
         index="run", columns="test_noise", values="test_return"
     )
