@@ -144,6 +144,7 @@ def evaluate(
     sigma: float | Sequence[float] | None = None,
     env: Any = None,
     env_params: Mapping[str, Any] | None = None,
+    time_limit: int | Sequence[int] | None = None,
     track: Sequence[str] | None = None,
     episodes: int | None = None,
     video: int | None = None,
@@ -162,6 +163,7 @@ def evaluate(
             sweep was trained on is passed again here too.
         env_params: The task's parameters to test with, such as `{"length": [0.5, 1.0]}`. A list
             is an axis. The others are as in training, or on another task its defaults.
+        time_limit: By default the one that the sweep was given, or else the tested task's own.
         track: The keys of the task's `info` to count. By default, those tracked in training.
         episodes: Episodes per run, task and level. By default, as in the sweep's own tests.
         video: A run, one of whose episodes is recorded without noise.
@@ -184,7 +186,8 @@ def evaluate(
     count = None if episodes is None else parse.checked("test_episodes", episodes)
     if count == 0:
         raise InputError("a test needs episodes; ask for at least 1")
-    asked = parse.from_table({"env": env, "env_params": env_params, "track": track} | objects)
+    task = {"env": env, "env_params": env_params, "time_limit": time_limit, "track": track}
+    asked = parse.from_table(task | objects)
     files = Folder(folder)
     manifest = files.read_manifest()
     levels = {name.removeprefix("test_"): values for name, values in given.items()}
@@ -200,8 +203,8 @@ def evaluate(
             )
         actor = policy.load(files, video, tasks.objects, accept_changed_code)
         variant, (condition,) = manifest.seeds.variant_of(video), tasks.conditions
-        name, task = (tasks.settings(variant) | condition)["env"], tasks.env(variant, condition)
-        pictures[film[0]] = films.record(name, task, actor, manifest.seeds.seed_of(video))
+        name, filmed = (tasks.settings(variant) | condition)["env"], tasks.env(variant, condition)
+        pictures[film[0]] = films.record(name, filmed, actor, manifest.seeds.seed_of(video))
 
     rows = evaluation.evaluate(files, tasks, noise, count)
     found = Evaluation(manifest, rows, tasks.conditions, tasks.notes)

@@ -155,7 +155,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     settings = _once_each([("env", args.env), ("track", args.track)], args.set)
     parse.from_table({"test_alpha": args.alpha, "test_sigma": args.sigma})
     for name in parse.from_table(settings).names:
-        if name not in ("env", "track") and not name.startswith(ENV_PARAMS):
+        if name not in ("env", "time_limit", "track") and not name.startswith(ENV_PARAMS):
             raise InputError(
                 f"{name} cannot be changed for a saved sweep; a parameter of the task is written "
                 f"--set {ENV_PARAMS}{name}=VALUE"
@@ -378,8 +378,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         action="extend",
         default=[],
-        metavar="env_params.KEY=VALUE",
-        help="A parameter of the task to test with. A list, [1, 2], is an axis.",
+        metavar="KEY=VALUE",
+        help="An env_params.KEY or the time_limit to test with. A list, [1, 2], is an axis.",
     )
     text = "Keys of the task's `info` to count. By default, those tracked in training."
     evaluate.add_argument("--track", nargs="*", action="extend", metavar="KEY", help=text)

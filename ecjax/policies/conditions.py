@@ -21,7 +21,7 @@ from ecjax.store.folder import Folder
 
 MAX_CONDITIONS = 256
 Condition = dict[str, Any]
-"""An `env` and some `env_params.KEY`, where they were asked for."""
+"""An `env`, a `time_limit` and some `env_params.KEY`, where they were asked for."""
 
 _OF_A_LIBRARY = ("backend", "sticky_actions")
 _NOT_OF_THE_SPACES = ("family", "time_limit", "task_obs_dtype")
@@ -32,7 +32,7 @@ class Tasks:
     """For one evaluation. The user's code is checked against the folder's record of it."""
 
     def __init__(self, folder: Folder, asked: Config, accept_changed_code: bool) -> None:
-        """`asked` holds `env`, `env_params`, `track` and the objects that are passed again."""
+        """`asked` holds the conditions, `track`, and the objects that are passed again."""
         self._manifest = manifest = folder.read_manifest()
         axes = dict(asked.axes)
         tracks = axes.pop("track", (None,))
@@ -46,7 +46,8 @@ class Tasks:
         are_objects = all(name.startswith(OBJECT_PREFIX) for name in named)
         if trained == set(named) and (len(trained) == 1 or are_objects):
             del axes["env"]
-        changed = {n: axes.pop(n) for n in list(axes) if n == "env" or n.startswith(ENV_PARAMS)}
+        of_the_task = [n for n in axes if n in ("env", "time_limit") or n.startswith(ENV_PARAMS)]
+        changed = {name: axes.pop(name) for name in of_the_task}
         provenance.refuse_unused(manifest, axes)
         if (count := math.prod(map(len, changed.values()))) > MAX_CONDITIONS:
             raise InputError(
@@ -94,7 +95,7 @@ class Tasks:
             if key.startswith(ENV_PARAMS)
         }
         try:
-            env = self._maker.make(name, params, **self._options(trained, name, bool(condition)))
+            env = self._maker.make(name, params, **self._options(trained, name, condition))
             if env not in self._tried:
                 env.try_out()
                 self._tried.add(env)
@@ -111,7 +112,7 @@ class Tasks:
         family = self._manifest.environments[variant]["spec"]["family"]
         return dataclasses.replace(env.spec, family=family)
 
-    def _options(self, trained: dict[str, Any], name: str, is_changed: bool) -> dict[str, Any]:
+    def _options(self, trained: dict[str, Any], name: str, condition: Condition) -> dict[str, Any]:
         options = {key: trained[key] for key in ENV_OPTIONS if key in trained}
         library, dropped = name.partition("/")[0], set[str]()
         if library != "grid":
@@ -120,7 +121,9 @@ class Tasks:
             dropped.update(_OF_A_LIBRARY)
         # A limit that was only the task's own would override that of the changed task.
         given = self._manifest.given or self._manifest.config
-        if is_changed and not any("time_limit" in each for each in (given, *given.get("case", []))):
+        if "time_limit" in condition:
+            options["time_limit"] = condition["time_limit"]
+        elif condition and not any("time_limit" in at for at in (given, *given.get("case", []))):
             dropped.add("time_limit")
         if self._manifest.first_format == 1:
             options.setdefault("channels", "last")

@@ -114,6 +114,8 @@ def test_policies_move_between_jax_and_host_tasks_without_the_trained_object():
     assert set(rows["test_toll"]) == {7}
     # The limit that the sweep was given is kept.
     assert set(ecjax.evaluate("out", env=[Road, LongRoad])["test_length"]) == {2}
+    rows = ecjax.evaluate("out", alpha=0, env=LongRoad, time_limit=[4, 30])
+    assert rows["test_length"].tolist() == rows["tested_time_limit"].tolist() == [4, 30] * 4
     with pytest.raises(InputError, match="pass it again"):
         ecjax.evaluate("out", env_params={"pay": 3})
     rows = ecjax.evaluate("out", alpha=0, env=Road, env_params={"pay": 3})
