@@ -66,7 +66,7 @@ class Evaluation:
     def files(self) -> dict[str, bytes]:
         name, figure = self._figure()
         return {
-            "returns.csv": metrics.as_csv(self.returns()),
+            "returns.csv": formats.csv(self.returns()),
             "table.csv": formats.csv(self._finals.table(self._measures)),
             "table.txt": f"{self.text()}\n".encode(),
         } | {f"{name}.{kind}": figures.save(figure, kind) for kind in ("png", "pdf")}

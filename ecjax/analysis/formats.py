@@ -75,7 +75,7 @@ def csv(table: pd.DataFrame) -> bytes:
         # A spreadsheet would run these as formulas.
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    texts = {name: [*map(as_text, table[name])] for name in table if table[name].dtype == object}
+    texts = {name: [*map(as_text, table[name])] for name in table if table[name].dtype.kind == "O"}
     shown = table.assign(**{n: pd.Series(c, table.index, object) for n, c in texts.items()})
     return metrics.as_csv(shown)
 

@@ -60,6 +60,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text():
 def test_a_spreadsheet_runs_no_cell():
     table = pd.DataFrame({"name": ["=1+1", "@x", 0.5], "score": [-1.0, 2.0, 3.0]})
     assert formats.csv(table).split() == [b"name,score", b"'=1+1,-1", b"'@x,2", b"0.5,3"]
+    assert formats.csv(table[:1].infer_objects()).split()[1] == b"'=1+1,-1"
 
 
 def test_one_seed_gets_no_interval():
