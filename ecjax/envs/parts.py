@@ -68,11 +68,10 @@ def pack(parts: Sequence[Part], dtype: str, obs: Any) -> Any:
         x = x.reshape(*batch, part.size)
         if part.counts:
             x = x.astype("int32") - _starts(part, x)
-        if dtype == "uint8" and part.is_bytes:
-            x = x.astype(part.dtype).astype(dtype)
+        if dtype != "uint8":
+            pieces.append(x.astype(dtype))
         else:
-            x = x.astype("float32") if xp is jnp else np.ascontiguousarray(x, "float32")
-        pieces.append(x.view(dtype))
+            pieces.append(x.astype(part.dtype).astype(dtype) if part.is_bytes else _to_bytes(xp, x))
     return xp.concatenate(pieces, axis=-1)
 
 
@@ -187,10 +186,22 @@ def _pieces(parts: Sequence[Part], packed: Any) -> Iterator[tuple[Part, Any]]:
         if in_bytes and part.is_bytes:
             x = x.astype(part.dtype)
         elif in_bytes:
-            x = (x if isinstance(x, Array) else np.ascontiguousarray(x)).view("float32")
+            x = _from_bytes(x)
         yield part, x
     if end != packed.shape[-1]:
         raise ValueError(f"packed observations have {end} entries, not {packed.shape[-1]}")
+
+
+def _to_bytes(xp: Any, x: Any) -> Any:
+    """By shifts, since an export for any batch size cannot view an array in another width."""
+    words = x.astype("float32").view("uint32")
+    return xp.concatenate([(words >> 8 * i).astype("uint8") for i in range(4)], axis=-1)
+
+
+def _from_bytes(x: Any) -> Any:
+    size = x.shape[-1] // 4
+    a, b, c, d = (x[..., i * size : (i + 1) * size].astype("uint32") << 8 * i for i in range(4))
+    return (a | b | c | d).view("float32")
 
 
 def _width(part: Part, in_bytes: bool) -> int:
