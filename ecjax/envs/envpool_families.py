@@ -30,7 +30,7 @@ FAMILIES = {
     "gfootball": Family(),
     "highway": Family(channels="first", may_ignore_seeds=True),
     "jumanji": Family(has_own_clock=True, may_ignore_seeds=True),
-    "minigrid": Family(has_own_clock=True),
+    "minigrid": Family(),
     "mujoco.dmc": Family("body"),
     "mujoco.gym": Family("body", spare_steps=0),
     "mujoco.metaworld": Family("body"),
@@ -53,6 +53,9 @@ UNFIT = {
         "MMST-v0",
     ),
 }
+# Their own limit is left as it is. MiniGrid's rewards depend on it, the handover shows the share
+# of it that has passed, and the foraging task needs it to tell a time-out from a termination.
+KEEP_THEIR_LIMIT = ("MiniGrid-", "BabyAI-", "AlohaHandOver-", "LevelBasedForaging-")
 # BabyAI sets a limit for each mission, which is never above this.
 LONGEST_MISSION = 5000
 NO_LIMIT = 2**31 - 1
@@ -98,10 +101,10 @@ def timing(name: str, given: int | None, params: dict[str, Any]) -> tuple[int, d
     limit = given or own
     if limit == NO_LIMIT:
         raise InputError(f"envpool/{name} has no time limit; add --set time_limit=1000")
-    if limit > own and FAMILIES[family].has_own_clock:
+    is_kept = name.startswith(KEEP_THEIR_LIMIT)
+    if limit > own and (is_kept or FAMILIES[family].has_own_clock):
         raise InputError(f"envpool/{name} ends by itself after {own} steps; lower time_limit")
-    # MiniGrid's rewards depend on its own limit. The other task marks its time-out only by it.
-    if family == "minigrid" or name.startswith("LevelBasedForaging"):
+    if is_kept:
         return limit, {}
     steps = limit + FAMILIES[family].spare_steps
     # The duration is in seconds, of one step or more each.

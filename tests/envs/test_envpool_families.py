@@ -22,7 +22,7 @@ SAMPLE = {
     "Hopper-v5",
     "MetaWorld/Reach-v3",
     "myoElbowPose1D6MRandom-v0",
-    "PandaPickCube-v1",
+    "AlohaHandOver-v1",
     "PointMaze_UMaze-v3",
     "Play2048-v1",
     "MazeEasy-v0",
@@ -45,6 +45,8 @@ def play_plain(name, seed, actions, limit, track):
     for action in actions:
         final_obs, reward, terminated, truncated, info = pool.step(action[None])
         time += 1
+        if time == limit and not FAMILIES[family_of(name)].spare_steps:
+            terminated = np.zeros(1, bool)
         ended = terminated | truncated | (time == limit)
         obs, time = (pool.reset()[0], 0) if ended else (final_obs, time)
         numbers = {key: info[key].ravel() for key in track} or None
@@ -117,7 +119,7 @@ def first_episode(name, action, seed=0, **options):
         pytest.param("myoElbowPose1D6MRandom-v0", 0, {}, 100, marks=pytest.mark.slow),
         pytest.param("PandaPickCube-v1", 0, {}, 150, marks=pytest.mark.slow),
         pytest.param("CarRacing-v3", 0, {}, 1000, marks=pytest.mark.slow),
-        pytest.param("gfootball/academy_empty_goal_close-v1", 0, {}, 400, marks=pytest.mark.slow),
+        pytest.param("gfootball/1_vs_1_easy-v1", 0, {}, 500, marks=pytest.mark.slow),
     ],
 )
 def test_a_time_out_is_no_termination(name, action, options, length):
