@@ -82,10 +82,6 @@ class Policy:
         return obs.reshape(-1, *spec.obs_shape), batch
 
     @property
-    def input_dtype(self) -> str:
-        return self.static.spec.task_obs_dtype
-
-    @property
     def takes(self) -> str:
         """The types and shapes of what the exported function takes, in words."""
 
