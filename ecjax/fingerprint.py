@@ -36,8 +36,9 @@ UNORDERED = " (in a set)"
 WRAPPERS_NOTES = ("_cached_spec", "checked_", "close_called")
 
 
-def of(objects: Sequence[Any]) -> Fingerprint:
-    walk = _Walk({_package(each) for each in objects} - LIBRARIES)
+def of(objects: Sequence[Any], by_name: bool = False) -> Fingerprint:
+    """`by_name` ignores the order of a class's members, which pickling does not keep."""
+    walk = _Walk({_package(each) for each in objects} - LIBRARIES, by_name)
     walk.add("its arguments", list(objects))
     while walk.pending:
         name, value = walk.pending.popleft()
@@ -65,8 +66,8 @@ def in_short(fingerprint: Mapping[str, Any]) -> str:
 
 
 class _Walk:
-    def __init__(self, packages: set[str]) -> None:
-        self._packages = packages
+    def __init__(self, packages: set[str], by_name: bool) -> None:
+        self._packages, self._by_name = packages, by_name
         self.items: dict[str, list[Any]] = collections.defaultdict(list)
         self.pending: collections.deque[tuple[str, Any]] = collections.deque()
         self._seen: dict[Any, Any] = {}
@@ -85,7 +86,8 @@ class _Walk:
     def definition(self, thing: Any) -> Any:
         if isinstance(thing, FunctionType):
             return self._function(thing)
-        for name, member in vars(thing).items():
+        members = vars(thing).items()
+        for name, member in sorted(members) if self._by_name else members:
             if _is_written_by_hand(thing, name, member):
                 self.add(f"{_name(thing)}.{name}", member)
         return [self._value("", base, 0) for base in thing.__bases__]

@@ -17,7 +17,10 @@ from ecjax.envs.gymnasium_params import keywords_for
 from ecjax.envs.spaces import make_spec
 from ecjax.errors import InputError, trying
 from ecjax.simulators import sources
-from ecjax.simulators.batch import Batch, Build, stacked
+from ecjax.simulators.batch import Batch, stacked
+from ecjax.simulators.dispatch import Dispatcher
+from ecjax.simulators.shipment import Task
+from ecjax.simulators.workers import RemoteBatch
 
 TRIAL_SECONDS = 2.0
 FEWEST_TRIAL_STEPS = 20
@@ -67,7 +70,9 @@ class GymnasiumEnv(HostEnv):
         self.name, self.tracked = source.name, tuple(track)
         self._source, self._time_limit, self._channels = source, time_limit, channels
         self._keywords = keywords_for(source, params)
-        env = self._build()(0)
+        self._task = self._as_task(render=False)
+        self._dispatcher = Dispatcher(self._task)
+        env = self._task.build(0)
         env.close()
         self.spaces = env.observation_space, env.action_space
         # Spaces are checked first, since no time limit would mend them.
@@ -92,40 +97,55 @@ class GymnasiumEnv(HostEnv):
 
     def try_out(self) -> None:
         with trying(self.name):
-            batch = self._trial_batch()
+            batch = self._task.batch([0])
             first = self._play(batch, TRIAL_STEPS, time.monotonic() + TRIAL_SECONDS)
             self._uses_global = batch.simulators[0].has_drawn
-            second = self._play(self._trial_batch(), len(first))
+            second = self._play(self._task.batch([0]), len(first))
             self._find_tracked()
-        if np.array_equal(first, second, equal_nan=True):
+            is_repeatable = np.array_equal(first, second, equal_nan=True)
+            actions = itertools.islice(self._random_actions(), len(first))
+            self._dispatcher.prepare([self.cast(action) for action in actions], is_repeatable)
+        if is_repeatable:
             self.first_steps = self._without_params() if self._keywords else _summary(first)
         else:
             self.details["repeatable"] = False
 
     def open(self, seeds: list[int], threads: int, render: bool = False) -> Pool:
-        batch = Batch(self._build(render), seeds, self._uses_global, self.tracked)
+        batch = (
+            self._as_task(render).batch(seeds, self._uses_global)
+            if render
+            else self._dispatcher.open(seeds, threads, self._uses_global)
+        )
         return GymnasiumPool(self, batch, len(seeds))
 
-    def _build(self, render: bool = False) -> Build:
-        return functools.partial(self._source.build, self._keywords, self._time_limit, render)
+    def cast(self, actions: np.ndarray) -> np.ndarray:
+        """To the type that the task declares, which JAX may have narrowed."""
+        space = self.spaces[1]
+        actions = actions.astype(space.dtype)
+        # Two bounds may have no float32 between them.
+        return actions.clip(space.low, space.high) if actions.dtype == np.float64 else actions
 
-    def _trial_batch(self) -> Batch:
-        return Batch(self._build(), [0], True, self.tracked)
+    def _as_task(self, render: bool) -> Task:
+        build = functools.partial(self._source.build, self._keywords, self._time_limit, render)
+        return Task(self._source, build, self.tracked)
 
-    def _random_steps(self, batch: Batch) -> Iterator[TimeStep]:
+    def _random_actions(self) -> Iterator[np.ndarray]:
         rng, spec = np.random.default_rng(0), self.spec
         size = (TRIAL_STEPS, 1, spec.action_size)
+        while True:
+            chosen = (
+                rng.integers(spec.num_actions, size=size[:2])
+                if spec.num_actions
+                else rng.uniform(-1, 1, size)
+            )
+            yield from np.asarray(spec.env_action(jnp.asarray(chosen)))
+
+    def _random_steps(self, batch: Batch) -> Iterator[TimeStep]:
         with contextlib.closing(GymnasiumPool(self, batch, 1, is_checked=True)) as pool:
             pool.reset()
-            while True:
-                chosen = (
-                    rng.integers(spec.num_actions, size=size[:2])
-                    if spec.num_actions
-                    else rng.uniform(-1, 1, size)
-                )
-                for action in np.asarray(spec.env_action(jnp.asarray(chosen))):
-                    pool.send(action)
-                    yield pool.receive()
+            for action in self._random_actions():
+                pool.send(action)
+                yield pool.receive()
 
     def _play(self, batch: Batch, steps: int, deadline: float = np.inf) -> list[Any]:
         """A few numbers for each step of random play."""
@@ -140,13 +160,13 @@ class GymnasiumEnv(HostEnv):
         """Its first steps as it comes, since other parameters are no change of code."""
         with contextlib.suppress(Exception):
             plain = GymnasiumEnv(self._source, self._time_limit, self._channels, (), {})
-            return _summary(plain._play(plain._trial_batch(), FEWEST_TRIAL_STEPS))
+            return _summary(plain._play(plain._task.batch([0]), FEWEST_TRIAL_STEPS))
         return None
 
     def _find_tracked(self) -> None:
         if not self.tracked:
             return
-        batch, began, episodes = self._trial_batch(), time.monotonic(), 0
+        batch, began, episodes = self._task.batch([0]), time.monotonic(), 0
         given: set[str] = set()
         for count, step in enumerate(self._random_steps(batch), 1):
             given.update(keys.trackable(batch.simulators[0].info))
@@ -170,7 +190,7 @@ def _summary(shown: list[Any]) -> str:
 
 class GymnasiumPool(Pool):
     def __init__(
-        self, env: GymnasiumEnv, batch: Batch, size: int, is_checked: bool = False
+        self, env: GymnasiumEnv, batch: Batch | RemoteBatch, size: int, is_checked: bool = False
     ) -> None:
         """If `is_checked`, observations are held against the declared space."""
         self._env, self._batch, self._size, self._is_checked = env, batch, size, is_checked
@@ -179,12 +199,8 @@ class GymnasiumPool(Pool):
         return self._observed(self._batch.reset())
 
     def send(self, actions: np.ndarray, only: np.ndarray | None = None) -> None:
-        space = self._env.spaces[1]
-        actions = actions.astype(space.dtype)
-        if actions.dtype == np.float64:
-            # Two bounds may have no float32 between them.
-            actions = actions.clip(space.low, space.high)
-        self._batch.send(range(self._size) if only is None else only.tolist(), actions)
+        rows = range(self._size) if only is None else only.tolist()
+        self._batch.send(rows, self._env.cast(actions))
 
     def receive(self) -> TimeStep:
         seen, starts, reward, terminated, counts = zip(*self._batch.receive(), strict=True)
@@ -200,6 +216,7 @@ class GymnasiumPool(Pool):
         return TimeStep(obs, final_obs, rewards, is_terminal, ended, rewards, info=info)
 
     def picture(self) -> np.ndarray:
+        assert isinstance(self._batch, Batch)
         with rendering():
             return self._batch.simulators[0].env.render()
 

@@ -51,12 +51,10 @@ class Registered(Source):
         self.name, self._id = f"gymnasium/{env_id}", env_id
         try:
             # Unlike `gymnasium.spec`, this reads ids as `gymnasium.make` does.
-            spec = registration._find_spec(env_id)
-            entry: Any = spec.entry_point
-            self.entry = registration.load_env_creator(entry) if isinstance(entry, str) else entry
+            self._spec = resolved(registration._find_spec(env_id))
         except (gymnasium.error.Error, ImportError) as error:
             raise self._refusal(error) from None
-        self._spec, self.preset = dataclasses.replace(spec, entry_point=self.entry), spec.kwargs
+        self.entry, self.preset = self._spec.entry_point, self._spec.kwargs
 
     def build(
         self, keywords: Mapping[str, Any], time_limit: int | None, render: bool, seed: int
@@ -140,6 +138,13 @@ class Instance(Source):
         with contextlib.closing(simulator.env):
             simulator.reset()
         return [simulator.env, *self._kinds()]
+
+
+def resolved(spec: registration.EnvSpec) -> registration.EnvSpec:
+    """With its entry point loaded, if that is given by name."""
+    entry: Any = spec.entry_point
+    entry = registration.load_env_creator(entry) if isinstance(entry, str) else entry
+    return dataclasses.replace(spec, entry_point=entry)
 
 
 def layers(env: Any) -> list[Any]:
