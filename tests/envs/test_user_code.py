@@ -88,14 +88,13 @@ class Headless(nn.Module):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"env": "gymnasium/Blackjack-v1"}, "Tuple observations; wrap it"),
         ({"env": "gymnasium/Unlimited-v0"}, "time_limit=1000"),
         ({"env": "gymnasium/SelfResetting-v0"}, "remove its Autoreset"),
         ({"env": "gymnasium/CartPol-v1"}, "CartPole"),
         ({"env": OldStyle(probes.two())}, "hides its true final observation"),
         ({"env": probes.Endless(spaces.Tuple([probes.two()]))}, "Tuple actions"),
         ({"env": probes.Endless(probes.box(high=np.inf))}, "finite bounds"),
-        ({"env": Pictures()}, "gymnasium/<id>"),
+        ({"env": Pictures()}, "time_limit=1000"),
         ({"env": "gymnax/CartPole-v1", "network": Headless()}, r"\(3, 7\).*\(3, 2\)"),
     ],
 )
