@@ -33,7 +33,7 @@ MAX_DEPTH = 40
 MAX_NAMED_KEYS = 100
 UNORDERED = " (in a set)"
 # What Gymnasium's wrappers note about how they have been used.
-WRAPPERS_NOTES = ("_cached_spec", "checked_", "close_called")
+WRAPPERS_NOTES = ("checked_", "close_called", "episode_start_time", "episode_count")
 
 
 def of(objects: Sequence[Any], by_name: bool = False) -> Fingerprint:
@@ -262,9 +262,8 @@ def _attributes(value: Any) -> dict[str, Any]:
     slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
     held = {name: getattr(value, name, None) for name, _ in slots if not name.startswith("__")}
     held |= getattr(value, "__dict__", {})
-    if any(base.__module__ == "gymnasium.core" for base in type(value).__mro__):
-        return {name: item for name, item in held.items() if not name.startswith(WRAPPERS_NOTES)}
-    return held
+    notes = ("_cached_spec", *(WRAPPERS_NOTES if _package(value) == "gymnasium" else ()))
+    return {name: item for name, item in held.items() if not str(name).startswith(notes)}
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

@@ -91,7 +91,6 @@ class GymnasiumEnv(HostEnv):
 
     @property
     def users_code(self) -> Sequence[Any]:  # type: ignore[override]
-        # Found afresh each time, so that what differs between two builds is seen not to count.
         with trying(self.name):
             return self._source.users_code()
 

@@ -150,9 +150,8 @@ def test_a_parameter_that_would_be_ignored_is_refused(source, params, message):
 
 
 def code(env):
-    before = fingerprint.of(env.users_code)
     env.try_out()
-    return fingerprint.settled(before, fingerprint.of(env.users_code)) | {"": env.first_steps}
+    return fingerprint.of(env.users_code) | {"": env.first_steps}
 
 
 def test_other_parameters_are_no_change_of_code():
