@@ -43,10 +43,13 @@ def of(objects: Sequence[Any], by_name: bool = False) -> Fingerprint:
     while walk.pending:
         name, value = walk.pending.popleft()
         walk.items[name].append(walk.definition(value))
-    return {
+    found: Fingerprint = {
         name: _digest(sorted(map(repr, texts)) if name.endswith(UNORDERED) else texts)
         for name, texts in sorted(walk.items.items())
     }
+    # Such as the tiles that MiniGrid keeps once it has rendered.
+    caches = (n for n in found if n.endswith("_cache") and _is_installed(n.partition(".")[0]))
+    return found | dict.fromkeys(caches)
 
 
 def settled(before: Fingerprint, after: Fingerprint) -> Fingerprint:
