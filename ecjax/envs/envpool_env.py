@@ -73,8 +73,6 @@ def make(
 
 
 class EnvpoolEnv(HostEnv):
-    can_render = True
-
     def __init__(
         self,
         name: str,
@@ -100,7 +98,7 @@ class EnvpoolEnv(HostEnv):
             scaled = (p._replace(divisor=MINIGRID_DIVISORS.get(str(p.path[0]), 1)) for p in each)
             self.spec = dataclasses.replace(self.spec, obs_parts=tuple(scaled))
         keys.refuse_unknown_tracked(f"envpool/{name}", track, _trackable(task))
-        self.tracked = tuple(track)
+        self.tracked, self.can_render = tuple(track), family_of(name) != "toy_text"
         self.details = {"library": "envpool", "version": envpool.__version__}
         self.details |= ({"max_episode_steps": time_limit} if time_limit else {}) | protocol
         if family.defaults == "atari":
