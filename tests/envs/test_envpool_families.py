@@ -169,8 +169,19 @@ def test_only_the_environments_that_were_sent_grow_older():
 
 
 def test_ataris_tracked_points_are_the_score_and_a_game_is_over_once():
-    env = envs.make("envpool/Qbert-v5", track=("reward", "terminated", "lives"))
-    steps = play(env, [0], random_actions(env, 700, 1))[1]
+    env = envs.make("envpool/Breakout-v5", track=("reward", "terminated", "lives"))
+    pool = env.open([0], threads=1)
+    extra_step = pool._pool.step
+
+    def paying(*args):
+        # Games seldom pay in the step of FIRE. This one does, and in a reset too.
+        result = extra_step(*args)
+        result[-1]["reward"] += 100
+        return result
+
+    pool._pool.step, env.open = paying, lambda *_, **__: pool
+    steps = play(env, [0], random_actions(env, 300, 1))[1]
+    np.testing.assert_array_equal(steps.info["reward"] >= 100, steps.terminated & ~steps.ended)
     np.testing.assert_array_equal(steps.info["reward"], steps.score)
     np.testing.assert_array_equal(steps.info["terminated"], steps.ended)
     assert steps.info["lives"][steps.ended].tolist() == [0] * steps.ended.sum() != []
