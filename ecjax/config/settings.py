@@ -205,7 +205,7 @@ class Schedule:
     test_every: Steps = setting("Steps between tests; a tenth of the run, more if tests are long.")
     noisy_episodes: Count = setting(
         "Episodes of the final test at the training noise, rounded up to whole tests. By default "
-        "100, or as many as fit in a quarter of the run's steps.",
+        "100; fewer, down to three tests, if they could outlast a quarter of the run.",
         add_on=True,
     )
 

@@ -16,8 +16,8 @@ Columns = Mapping[str, Any]
 
 def noisy_tests(schedule: Schedule, time_limit: int, episodes_per_test: int) -> int:
     """How many tests the final policy gets at its training noise."""
-    affordable = min(NOISY_EPISODES, schedule.steps // (4 * time_limit))
-    return max(-(-(schedule.noisy_episodes or affordable) // episodes_per_test), 1)
+    affordable = max(schedule.steps // (4 * time_limit), 3 * episodes_per_test)
+    return -(-(schedule.noisy_episodes or min(NOISY_EPISODES, affordable)) // episodes_per_test)
 
 
 def counted(counts: counters.Counts, track: Sequence[str]) -> np.ndarray:
