@@ -27,11 +27,12 @@ def counted(counts: counters.Counts, track: Sequence[str]) -> np.ndarray:
     is_filled = np.arange(counts.recent_sums.shape[1]) < counts.filled[:, None]
     sums = counts.recent_sums.sum(axis=1, dtype=float, where=is_filled[..., None])
     with np.errstate(invalid="ignore"):
-        for name, total in zip(counters.summed(track), sums.T, strict=True):
+        for name, total in counters.per_episode(track, sums).items():
             row[f"train_{name}"] = total / counts.filled
         for name, total in totals.metrics.items():
             row[name] = total / totals.updates
-    for name, total in zip(_events(track), totals.events.sum(axis=1, dtype=float).T, strict=True):
+    events = np.add(totals.sums, totals.lost, dtype=float).T[-len(_events(track)) :]
+    for name, total in zip(_events(track), events, strict=True):
         row[name] = total
     for name in ("episodes", "updates", "invalid_steps"):
         row[name] = getattr(totals, name)

@@ -18,7 +18,7 @@ SINCE_FORMAT_3 = (
     "noisy_length",
     "noisy_episodes",
 )
-WIDENED = ("counts.open_sums", "counts.recent_sums", "counts.totals.events")
+WIDENED = ("counts.open_sums", "counts.recent_sums", "counts.totals.sums")
 """Arrays whose last axis has grown. What an older checkpoint did not count is unknown."""
 Content = dict[str, Any]
 
@@ -68,7 +68,7 @@ def arrays(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     if "counts.open_returns" in found:
         for kind in ("open", "recent"):
             found[f"counts.{kind}_sums"] = found.pop(f"counts.{kind}_returns")[..., None]
-        found["counts.totals.events"] = np.full((*found["counts.filled"].shape, 2, 1), np.nan, "f")
+        found["counts.totals.sums"] = np.full((*found["counts.filled"].shape, 1), np.nan, "f")
     return found
 
 

@@ -10,6 +10,8 @@ from jax import Array
 from ecjax.agents.base import Metrics
 from ecjax.envs import TimeStep
 
+TERMINATIONS = "its terminations"
+
 
 class Totals(NamedTuple):
     """Sums since the last row of metrics. The host adds them up, so they cannot overflow."""
@@ -23,8 +25,9 @@ class Totals(NamedTuple):
     broken: Array
     bad_noise: Array | None
     """Whether a user's noise function gave a value that is not allowed."""
-    events: Array
-    """Terminations, and each tracked number: their sums, and below those what rounding lost."""
+    sums: Array
+    lost: Array
+    """What rounding has lost of the sums. Alone, a float32 would stop counting at 16.8 million."""
 
 
 class Counts(NamedTuple):
@@ -41,13 +44,21 @@ class Counts(NamedTuple):
 
 def summed(track: Sequence[str]) -> tuple[str, ...]:
     """What is added up over an episode."""
-    return "return", "length", *track
+    return "return", "length", TERMINATIONS, *track
+
+
+def per_episode(track: Sequence[str], means: Any) -> dict[str, Any]:
+    """By name, those of the means `[runs, summed]` that are reported."""
+    named = zip(summed(track), means.T, strict=True)
+    return {name: values for name, values in named if name != TERMINATIONS}
 
 
 def amounts(outcome: TimeStep, track: Sequence[str], numpy: Any = jnp) -> Any:
-    """What a step adds to each of those, on a new last axis."""
+    """What a step adds to each sum, on a new last axis."""
     tracked = [(outcome.info or {})[key] for key in track]
-    return numpy.stack([outcome.score, numpy.ones_like(outcome.score), *tracked], axis=-1)
+    # On Atari a lost life terminates without ending the episode.
+    terminations = (outcome.terminated & outcome.ended).astype(outcome.score.dtype)
+    return numpy.stack([outcome.score, numpy.ones_like(terminations), terminations, *tracked], -1)
 
 
 def init(
@@ -58,7 +69,7 @@ def init(
     track: Sequence[str] = (),
 ) -> Counts:
     real, whole = jnp.float32(0), jnp.uint32(0)
-    never = jnp.bool_(False)
+    never, nothing = jnp.bool_(False), jnp.zeros(len(summed(track)), jnp.float32)
     totals = Totals(
         dict.fromkeys(metrics, real),
         whole,
@@ -67,27 +78,28 @@ def init(
         whole,
         never,
         never if watch_noise else None,
-        jnp.zeros((2, 1 + len(track)), jnp.float32),
+        nothing,
+        nothing,
     )
-    sums = (jnp.zeros((size, len(summed(track))), jnp.float32) for size in (num_envs, window))
-    return Counts(next(sums), next(sums), jnp.int32(0), jnp.int32(0), totals)
+    sums = jnp.tile(nothing, (num_envs, 1)), jnp.tile(nothing, (window, 1))
+    return Counts(*sums, jnp.int32(0), jnp.int32(0), totals)
 
 
 def add_steps(
     counts: Counts,
     added: Array,
-    terminated: Array,
     ended: Array,
     valid: Array | None,
     bad_noise: Array | None = None,
 ) -> Counts:
     """Count a rollout, `[T, E]`. `added` are its `amounts`."""
-    # On Atari a lost life terminates without ending the episode.
-    events = jnp.concatenate([(terminated & ended)[..., None], added[..., 2:]], axis=-1)
+    # Kahan's compensated sum.
+    before, more = counts.totals.sums, jnp.sum(added, axis=(0, 1)) + counts.totals.lost
     totals = counts.totals._replace(
         episodes=counts.totals.episodes + jnp.sum(ended, dtype=jnp.uint32),
         broken=counts.totals.broken | ~jnp.isfinite(jnp.sum(added[..., 0])),
-        events=_compensated_add(counts.totals.events, jnp.sum(events, axis=(0, 1))),
+        sums=before + more,
+        lost=more - ((before + more) - before),
     )
     if valid is not None:
         invalid = totals.invalid_steps + jnp.sum(~valid, dtype=jnp.uint32)
@@ -111,13 +123,6 @@ def add_steps(
         jnp.minimum(counts.filled + rank[-1], window),
         totals,
     )
-
-
-def _compensated_add(pair: Array, more: Array) -> Array:
-    """Kahan's sum. A plain float32 would stop counting at 16.8 million."""
-    total, lost = pair
-    more += lost
-    return jnp.stack([total + more, more - ((total + more) - total)])
 
 
 def add_update(totals: Totals, metrics: Metrics, count: int) -> Totals:

@@ -286,8 +286,7 @@ class PureStages:
             seen = _rows((rollout.transitions.obs, rollout.valid))
             moments = jax.vmap(normalizer.update)(moments, *seen)
         earned = self.static.steps_per_cycle * self.static.steps_per_update.denominator
-        steps = rollout.transitions
-        outcomes: Any = steps.terminated, steps.ended, rollout.valid, rollout.bad_noise
+        outcomes: Any = rollout.transitions.ended, rollout.valid, rollout.bad_noise
         counts = jax.vmap(counters.add_steps)(counts, rollout.amounts, *outcomes)
         if learner.step is not None:
             passed = jnp.minimum(

@@ -191,7 +191,7 @@ class Program:
         first, *others = repeats
         tests = [sums(first), *(sums(repeat) for repeat in others if not halted())]
         means = np.concatenate(tests, axis=1).mean(axis=1, dtype=float)
-        return dict(zip(counters.summed(settings.track), means.T, strict=True))
+        return counters.per_episode(settings.track, means)
 
     def of_runs(self, state: Any, rows: Any) -> Any:
         """A state or a learner, for a block of the runs in these rows."""

@@ -173,7 +173,7 @@ def test_train_return_is_the_mean_of_the_last_whole_episodes():
     counts, running, whole = counters.init(5, 4, ()), np.zeros(5), []
     for _ in range(6):
         score, ended = rng.integers(9, size=(3, 5)).astype(np.float32), rng.random((3, 5)) < 0.4
-        counts = counters.add_steps(counts, np.stack([score, score], -1), ended, ended, None)
+        counts = counters.add_steps(counts, np.stack([score] * 3, -1), ended, None)
         for step_score, step_ended in zip(score, ended, strict=True):
             running += step_score
             whole += running[step_ended].tolist()

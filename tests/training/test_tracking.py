@@ -87,13 +87,13 @@ def test_a_key_cannot_take_the_place_of_another_column():
 
 def test_totals_stay_exact_beyond_float32s_whole_numbers():
     counts, never = counters.init(1, 1, (), track=["crash"]), jnp.zeros((1, 1), bool)
-    counts = counters.add_steps(counts, jnp.full((1, 1, 3), 2.0**25), never, never, None)
+    counts = counters.add_steps(counts, jnp.full((1, 1, 4), 2.0**25), never, None)
 
     def add_one(_, counts):
-        return counters.add_steps(counts, jnp.ones((1, 1, 3)), never, never, None)
+        return counters.add_steps(counts, jnp.ones((1, 1, 4)), never, None)
 
-    events = jax.lax.fori_loop(0, 1001, add_one, counts).totals.events
-    assert np.sum(np.asarray(events, float)[:, 1]) == 2**25 + 1001
+    totals = jax.lax.fori_loop(0, 1001, add_one, counts).totals
+    assert float(totals.sums[-1]) + float(totals.lost[-1]) == 2**25 + 1001
 
 
 def test_the_final_test_finds_the_exact_worth_and_risk_under_the_training_noise():
