@@ -176,7 +176,7 @@ class PureStages:
         static, settings = self.static, self.static.settings
 
         def one_run(seed: Array, hparams: HParams) -> tuple[Actor, Learner, counters.Counts]:
-            moments = normalizer.init(static.spec.obs_shape) if settings.normalize_obs else None
+            moments = normalizer.init(static.spec.numbers_shape) if settings.normalize_obs else None
             weights_key = seeding.stream_key(seed, Stream.WEIGHTS)
             agent = static.agent(hparams, moments).init(weights_key, static.example_obs())
             credit = jnp.int32(-settings.learning_starts * static.steps_per_update.denominator)
@@ -283,7 +283,7 @@ class PureStages:
     ) -> tuple[Learner, counters.Counts]:
         moments = learner.moments
         if moments is not None:
-            seen = _rows((rollout.transitions.obs, rollout.valid))
+            seen = _rows((self.static.spec.numbers(rollout.transitions.obs), rollout.valid))
             moments = jax.vmap(normalizer.update)(moments, *seen)
         earned = self.static.steps_per_cycle * self.static.steps_per_update.denominator
         outcomes: Any = rollout.transitions.ended, rollout.valid, rollout.bad_noise

@@ -94,6 +94,17 @@ def test_what_the_picture_and_the_dial_tell_is_learned():
     assert train("out", env=Signals, **TINY | more).summary()["test_return"][0] == 2 * 3
 
 
+@pytest.mark.slow
+def test_the_normaliser_measures_the_numbers_beside_a_picture():
+    train("out", env=Signals, normalize_obs=True, **TINY | {"steps": 400})
+    moments = saved("out", "learner.moments.")
+    mean, variance = (moments[f"learner.moments.{name}"][0] for name in ("mean", "variance"))
+    # One of four rows is lit, and the speeds come last.
+    assert mean[:16].mean() == pytest.approx(255 / 4)
+    np.testing.assert_allclose(mean[-2:], [0, 1], atol=0.1)
+    np.testing.assert_allclose(np.sqrt(variance[-2:]), [0.1, 0.5], rtol=0.2)
+
+
 class Own(eqx.Module):
     layer: eqx.nn.Linear
 
