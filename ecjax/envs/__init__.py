@@ -90,6 +90,8 @@ class Maker:
             return users_task.adapt(
                 env_id, plugins.find(env_id, self._objects), dict(params), **taken
             )
+        if library == "envpool" and (reason := _adapter(library).why_unlisted(name)):
+            raise InputError(reason)
         if library not in EXTRAS or (library in LISTED and name not in _adapter(library).names()):
             known = _installed_ids([library] if library in LISTED else LISTED)
             fix = suggest(env_id, known, "`ecjax envs` lists them")

@@ -231,4 +231,5 @@ def test_bad_options_are_refused(name, options, complaint):
 )
 def test_an_id_that_cannot_be_used_is_not_listed(name, cause):
     assert name not in names()
-    assert cause in why_unlisted(name)
+    with pytest.raises(InputError, match=cause):
+        envs.make(f"envpool/{name}")
