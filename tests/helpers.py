@@ -149,8 +149,10 @@ def newest_checkpoint(folder, part=0):
 
 
 def untimed_metrics(folder):
-    """metrics.csv as text, less the timing column."""
-    return pd.read_csv(Path(folder, "metrics.csv"), dtype=str).drop(columns="seconds")
+    """metrics.csv as text, less the times and the tests that ended a sweep before it was extended."""
+    rows = pd.read_csv(Path(folder, "metrics.csv"), dtype=str).drop(columns="seconds")
+    rows.loc[rows.duplicated("run", keep="last"), rows.filter(regex="^noisy_").columns] = np.nan
+    return rows
 
 
 def assert_same_metrics(first, second):
