@@ -33,6 +33,8 @@ def tried(plan: Plan) -> tuple[dict[int, Group], Code]:
     sources |= {name: task.users_code for name, task in tasks.items()}
     before = {name: fingerprint.of(source) for name, source in sources.items()}
     groups = layout.find_groups(plan)
+    # Read again, since a trial may build its own copy of the task.
+    sources |= {name: task.users_code for name, task in tasks.items()}
     code = {n: fingerprint.settled(before[n], fingerprint.of(s)) for n, s in sources.items()}
     for name, task in tasks.items():
         code[name]["what it shows or pays"] = task.first_steps
