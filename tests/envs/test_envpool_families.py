@@ -45,8 +45,6 @@ def play_plain(name, seed, actions, limit, track):
     for action in actions:
         final_obs, reward, terminated, truncated, info = pool.step(action[None])
         time += 1
-        if time == limit and not FAMILIES[family_of(name)].spare_steps:
-            terminated = np.zeros(1, bool)
         ended = terminated | truncated | (time == limit)
         obs, time = (pool.reset()[0], 0) if ended else (final_obs, time)
         numbers = {key: info[key].ravel() for key in track} or None
@@ -133,7 +131,14 @@ def test_a_time_out_is_no_termination(name, action, options, length):
 
 @pytest.mark.parametrize(
     ("name", "action"),
-    [("LunarLander-v3", 0), ("HighwayFast-v0", 3), ("MiniGrid-DistShift1-v0", 2), ("Snake-v1", 0)],
+    [
+        ("LunarLander-v3", 0),
+        ("HighwayFast-v0", 3),
+        ("MiniGrid-DistShift1-v0", 2),
+        ("Snake-v1", 0),
+        ("CartPole-v1", 0),
+        ("Hopper-v5", 1.0),
+    ],
 )
 def test_a_crash_on_the_last_step_is_a_termination(name, action):
     length = len(first_episode(name, action, seed=1).ended)
