@@ -35,6 +35,7 @@ EXTRAS = {name: name for name in ("gymnax", "envpool", "brax", "gymnasium")}
 EXTRAS["playground"] = "mujoco_playground"
 """Each optional library's module."""
 LISTED = ("gymnax", "envpool", "brax", "playground", "grid")
+FOR_OBJECTS = ("time_limit", "channels", "track")
 Pairs = tuple[tuple[str, Any], ...]
 _tasks: dict[tuple[Any, ...], Env] = {}
 
@@ -62,34 +63,28 @@ class Maker:
 
     def _given_params(self, env_id: str, params: Pairs, **options: Any) -> Env:
         """Some parameters go to the task's constructor. Vmapped tasks take the rest afterwards."""
-        is_object = plugins.is_reference(env_id) and not env_id.startswith("grid/")
+        is_object, keywords = _is_object(env_id), []
         with trying(env_id) if is_object or params else contextlib.nullcontext():
             if is_object:
                 source = plugins.find(env_id, self._objects)
-                first = users_task.constructor_params(source, dict(params))
+                first, keywords = users_task.constructor_params(source, dict(params))
             else:
                 first = {} if env_id.startswith(("gymnax/", "grid/")) else dict(params)
-            env = self._build(env_id, is_object, tuple(first.items()), **options)
-            if not (rest := {key: value for key, value in params if key not in first}):
-                return env
-            if not isinstance(env, VmappedEnv):
-                keys.refuse_unknown_params(
-                    env_id, rest, users_task.keywords(source) if is_object else ()
-                )
-            assert isinstance(env, VmappedEnv)
-            return env.with_params(rest)
+            env = self._build(env_id, tuple(first.items()), **options)
+            rest = {key: value for key, value in params if key not in first}
+            if rest and isinstance(env, VmappedEnv):
+                return env.with_params(rest)
+            keys.refuse_unknown_params(env_id, rest, keywords)
+            return env
 
-    def _built(self, env_id: str, is_object: bool, params: Pairs, **options: Any) -> Env:
+    def _built(self, env_id: str, params: Pairs, **options: Any) -> Env:
         library, _, name = env_id.partition("/")
         if library == "grid":
             return _adapter(library).make(name, self._objects.get(env_id), **options)
-        if is_object:
-            taken = {
-                key: options[key] for key in ("time_limit", "channels", "track") if key in options
-            }
-            return users_task.adapt(
-                env_id, plugins.find(env_id, self._objects), dict(params), **taken
-            )
+        if _is_object(env_id):
+            source = plugins.find(env_id, self._objects)
+            taken = {key: value for key, value in options.items() if key in FOR_OBJECTS}
+            return users_task.adapt(env_id, source, dict(params), **taken)
         if library == "envpool" and (reason := _adapter(library).why_unlisted(name)):
             raise InputError(reason)
         if library not in EXTRAS or (library in LISTED and name not in _adapter(library).names()):
@@ -111,6 +106,10 @@ def available() -> dict[str, list[str] | str]:
         except InputError as error:
             found[library] = str(error)
     return found
+
+
+def _is_object(env_id: str) -> bool:
+    return plugins.is_reference(env_id) and not env_id.startswith("grid/")
 
 
 def _installed_ids(libraries: Sequence[str]) -> list[str]:
