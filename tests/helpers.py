@@ -149,7 +149,7 @@ def newest_checkpoint(folder, part=0):
 
 
 def untimed_metrics(folder):
-    """metrics.csv as text, less the times and the tests that ended a sweep before it was extended."""
+    """metrics.csv as text, less the times and the noisy tests from before any extension."""
     rows = pd.read_csv(Path(folder, "metrics.csv"), dtype=str).drop(columns="seconds")
     rows.loc[rows.duplicated("run", keep="last"), rows.filter(regex="^noisy_").columns] = np.nan
     return rows
