@@ -8,7 +8,7 @@ from ecjax.errors import InputError
 if TYPE_CHECKING:
     from ecjax.api import Results, evaluate, load_policy, resume, train
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["InputError", "Results", "evaluate", "load_policy", "resume", "train"]
 
 
