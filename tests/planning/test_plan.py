@@ -105,6 +105,7 @@ def test_every_experiment_file_plans(file):
         "figure1": 2,
         "brax_bodies": 4,
         "brax_envs": 2,
+        "suites": 3,
     }.get(file.stem, 1)
     assert f"Waves: {waves}" in forecast.describe(parse.combine(file, {}), device_gb=80)
 
