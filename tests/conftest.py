@@ -7,6 +7,16 @@ import pytest
 os.environ["SLURM_CPUS_PER_TASK"] = "2"
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
+# Most tests take far longer to compile than to run. An empty XLA_FLAGS turns this off.
+COMPILE_QUICKLY = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *(["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []),
+]
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.setdefault("XLA_FLAGS", " ".join(COMPILE_QUICKLY))
+
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
@@ -33,14 +43,16 @@ def _no_pictures_unless_marked(request, monkeypatch):
 
 
 @pytest.fixture
-def unoptimized(monkeypatch):
-    """For sweeps that take far longer to compile than to run."""
-    from ecjax.compiling import UNOPTIMIZED, Compiled
+def optimized(monkeypatch):
+    """Compile as users do, for sweeps that run long. Their shapes must not be another test's."""
+    from ecjax.compiling import Compiled
 
-    def compile_quickly(function, donate=(), on_cpu=None):
-        return Compiled(function, donate, (on_cpu or {}) | UNOPTIMIZED)
+    def compile_fully(function, donate=(), on_cpu=None):
+        usual = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+        usual["xla_cpu_use_fusion_emitters"] = True
+        return Compiled(function, donate, usual | (on_cpu or {}))
 
-    monkeypatch.setattr("ecjax.training.program.Compiled", compile_quickly)
+    monkeypatch.setattr("ecjax.training.program.Compiled", compile_fully)
 
 
 @pytest.fixture

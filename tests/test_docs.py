@@ -24,7 +24,6 @@ def pages_with(language):
 
 
 @pages_with("python")
-@pytest.mark.usefixtures("unoptimized")
 def test_the_examples_run(page):
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": page.stem})
 

@@ -105,7 +105,6 @@ def test_a_target_takes_a_share_of_the_weights_and_all_of_the_statistics(network
         np.testing.assert_allclose(got, wanted, atol=1e-7)
 
 
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("name", ["Linen", "NNX", "Equinox"])
 def test_sweeps_resume_test_and_export_them(name):
     settings = SMALL | {"network": f"{__name__}:{name}", "seeds": 2, "steps": 800}
@@ -131,7 +130,6 @@ class EquinoxCritic(Equinox):
         return super().__call__(jnp.concatenate([obs, action]), state, key)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_an_actor_and_twin_critics_may_come_from_different_libraries():
     settings = SMALL | {"env": "gymnax/Pendulum-v1", "agent": "td3", "criterion": "surrogate"}
     results = train("out", **settings, actor_network=nnx_actor, critic_network=EquinoxCritic)

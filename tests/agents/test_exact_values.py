@@ -12,6 +12,8 @@ from ecjax import mdp, networks
 from tests import probes
 from tests.helpers import saved, train
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 QUICK = {"test_episodes": 0, "log_every": 10**9}
 SMALL_CLIFF = "....\nSCCG\n\nalpha:\n0.5 0.1 0.4 0.2\n0.3 0 0 0\n"
 

@@ -62,7 +62,6 @@ def test_by_name_every_command_works_and_an_unchanged_loss_changes_nothing(capsy
     assert not np.array_equal(weights("out")[4:], weights("built in"))
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_as_an_object_it_is_asked_for_again_and_can_be_swept_beside_a_built_in_one():
     settings = SMALL | {"agent": ["ddqn", SCALED], "scale": [1, 2], "seeds": 2, "hidden": [7]}
     rows = train("out", **settings).metrics.groupby("run").tail(1)[::2]
@@ -83,7 +82,6 @@ def test_a_built_in_agent_comes_through_the_same_door():
     assert_same_sweep("named", "built in")
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_a_swept_setting_that_shares_a_metrics_name_gets_a_column_of_its_own():
     results = train_small("out", loss=["squared", "huber"], seeds=2, hidden=[7], steps=200)
     assert results.metrics["loss_setting"].tolist() == ["squared"] * 2 + ["huber"] * 2

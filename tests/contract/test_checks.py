@@ -10,8 +10,6 @@ import pytest
 import ecjax
 from ecjax import agents, contract
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 # SAC's entropy bonus is meant to change its values.
 OWN = {"sac": {"first_temperature": 1e-3}}
 SLOW = "ddpg", "sac"

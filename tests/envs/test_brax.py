@@ -6,7 +6,6 @@ from brax import envs as brax_envs
 
 import ecjax
 from ecjax import InputError, envs, platforms
-from ecjax.compiling import UNOPTIMIZED, known
 from ecjax.envs.brax_env import BraxEnv
 from tests.helpers import (
     assert_same_metrics,
@@ -21,7 +20,6 @@ from tests.probes import Drift
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    pytest.mark.usefixtures("unoptimized"),
 ]
 TINY = {
     "num_envs": 1,
@@ -31,10 +29,6 @@ TINY = {
     "replay_size": 400,
     "batch_size": 8,
 }
-
-
-def quick_jit(function, **options):
-    return jax.jit(function, compiler_options=known(UNOPTIMIZED), **options)
 
 
 def rollout(env, actions, key=0, ahead=False):
@@ -51,7 +45,7 @@ def rollout(env, actions, key=0, ahead=False):
 def test_final_observations_are_real_and_starts_are_fresh():
     env = envs.make("brax/inverted_pendulum", backend="positional", time_limit=12)
     actions = jnp.broadcast_to(jnp.array([[1.0], [0.0]]), (60, 2, 1))
-    _, steps = jax.device_get(quick_jit(lambda: rollout(env, actions))())
+    _, steps = jax.device_get(jax.jit(lambda: rollout(env, actions))())
     np.testing.assert_array_equal(steps.terminated, np.abs(steps.final_obs[..., 1]) > 0.2)
     assert steps.terminated[:, 0].any()
     assert np.flatnonzero(steps.ended[:, 1] & ~steps.terminated[:, 1]).tolist() == [
@@ -133,7 +127,7 @@ def test_a_nan_step_is_counted_and_kept_out_of_learning():
 def test_the_other_back_ends_and_the_action_bounds():
     for backend in ("generalized", "spring"):
         env = envs.make("brax/inverted_pendulum", backend=backend)
-        _, steps = quick_jit(rollout, static_argnums=0)(env, jnp.ones((20, 1, 1)))
+        _, steps = jax.jit(rollout, static_argnums=0)(env, jnp.ones((20, 1, 1)))
         assert steps.valid.all()
         assert steps.terminated.any()
         # The task itself scales these to its motor's range of ±3.
@@ -151,13 +145,13 @@ def test_the_swimmer_is_held_back_by_its_fluid():
         state = state._replace(sim=state.sim.replace(pipeline_state=pushed))
         return env.step(state, jnp.zeros((1, 2)), keys, restart=False)[0].sim.pipeline_state.qd
 
-    assert 0 < quick_jit(coast)()[0, 1] < 0.9
+    assert 0 < jax.jit(coast)()[0, 1] < 0.9
 
 
 def test_a_nan_that_the_ant_calls_healthy_ends_the_episode():
     env, keys = envs.make("brax/ant", backend="spring"), jax.random.split(jax.random.key(0))
     actions = jnp.zeros((2, 8)).at[1].set(jnp.nan)
-    state, step = quick_jit(lambda: env.step(env.reset(keys)[0], actions, keys, restart=False))()
+    state, step = jax.jit(lambda: env.step(env.reset(keys)[0], actions, keys, restart=False))()
     assert state.sim.done.tolist() == [0, 0]
     assert step.valid.tolist() == [True, False]
     assert step.ended.tolist() == [False, True]
@@ -206,9 +200,9 @@ def test_mjx_stops_its_line_search_early_on_a_cpu_and_moves_the_same():
     env = envs.make("brax/inverted_pendulum")
     bare = brax_envs.get_environment("inverted_pendulum", backend="mjx")
     keys, pushes = jax.random.split(jax.random.key(0), 2), jnp.array([[1.0], [-0.3]])
-    state = quick_jit(env.reset)(keys)[0]
-    ours = quick_jit(lambda sim: env.step(state._replace(sim=sim), pushes, keys, False)[0].sim)
-    theirs = quick_jit(jax.vmap(bare.step))
+    state = jax.jit(env.reset)(keys)[0]
+    ours = jax.jit(lambda sim: env.step(state._replace(sim=sim), pushes, keys, False)[0].sim)
+    theirs = jax.jit(jax.vmap(bare.step))
     fixed_search = f"length={bare.sys.opt.ls_iterations}"
     with platforms.accelerated(True):
         assert fixed_search in str(ours.trace(state.sim).jaxpr)

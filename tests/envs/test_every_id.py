@@ -38,7 +38,6 @@ IDS = list(filter(is_trained, IDS))
 @pytest.mark.parametrize(
     "env", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in IDS]
 )
-@pytest.mark.usefixtures("unoptimized")
 def test_it_trains_with_finite_results(env):
     settings = {
         "num_envs": 1,

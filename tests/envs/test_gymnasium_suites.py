@@ -13,7 +13,7 @@ from ecjax.simulators import dispatch
 from ecjax.training import seeding
 from tests.helpers import train
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimized")]
+pytestmark = pytest.mark.slow
 BRIEF = {
     "criterion": "expected",
     "seeds": 1,

@@ -133,7 +133,6 @@ def check_that_the_export_repeats_the_test(observation_space, action_space, **mo
     return out
 
 
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_the_exported_policy_repeats_the_tests_episodes(examples):
     generated(examples)(
@@ -143,7 +142,6 @@ def test_the_exported_policy_repeats_the_tests_episodes(examples):
     )()
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_channels_first_pictures_with_whole_numbered_actions():
     spaces = Box(0, 255, (4, 9, 9), np.uint8), Box(0, 3, (1,), np.int64)
     out = check_that_the_export_repeats_the_test(*spaces)

@@ -22,7 +22,7 @@ from ecjax.exploration import Action
 from tests import probes
 from tests.helpers import assert_same_sweep, train
 
-pytestmark = [pytest.mark.usefixtures("unoptimized"), pytest.mark.filterwarnings("ignore:.*WARN")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*WARN")
 TABLE = {"agent": "tabular", "criterion": "expected", "seeds": 2, "steps": 60, "log_every": 30}
 numbers = itertools.count()
 

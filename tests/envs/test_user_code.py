@@ -22,8 +22,6 @@ TINY = {
     "test_episodes": 2,
 }
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 
 class Pictures(gymnasium.Env):
     """Shows its step count as an image, and pays the action, which counts from 5."""

@@ -27,7 +27,6 @@ class Task(probes.NumberedEndless):
     def outcome(self, key, time, action):
         return {reward}, False
 """
-pytestmark = pytest.mark.usefixtures("unoptimized")
 
 
 @pytest.fixture

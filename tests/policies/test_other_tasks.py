@@ -69,7 +69,7 @@ def no_drawing(monkeypatch):
     monkeypatch.setattr("ecjax.analysis.figures.save", lambda figure, kind: b"")
 
 
-@pytest.mark.usefixtures("unoptimized", "no_drawing")
+@pytest.mark.usefixtures("no_drawing")
 def test_changed_parameters_and_other_tasks_give_known_returns(capsys):
     name = f"{__name__}:Road"
     actions = trained(name, track=["toll"], env_params={"pay": 2, "toll": [0.5, 1]})

@@ -95,7 +95,6 @@ def test_a_task_that_cannot_render_is_refused():
     ],
     ids=["ddpg", "pqn"],
 )
-@pytest.mark.usefixtures("unoptimized")
 def test_an_exported_policy_runs_without_ecjax(settings, shape):
     train(
         "out", criterion="surrogate", seeds=1, steps=600, hidden=[16], test_episodes=0, **settings

@@ -13,7 +13,6 @@ from ecjax import networks
 from ecjax.training import seeding
 from tests.helpers import saved, train
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
 TINY = {"criterion": "expected", "seeds": 1, "steps": 40, "log_every": 40, "hidden": [8]}
 TINY |= {"replay_size": 40, "batch_size": 4, "learning_starts": 8, "num_envs": 2, "rollout": 2}
 TINY |= {"time_limit": 3, "test_episodes": 4}

@@ -18,7 +18,6 @@ def test_a_discrete_agent_gives_the_values_that_it_chooses_by():
         policy.q(obs, np.zeros((5, 3, 1), int))
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_a_critic_takes_raw_observations_and_the_tasks_actions():
     settings = SMALL | {"env": "gymnax/Pendulum-v1", "criterion": "surrogate", "seeds": 2}
     policy = train("out", **settings).policy(1)

@@ -56,7 +56,6 @@ CASES = {
 SLOW = {"a delay across cycles", "no short pattern", "brax"}
 
 
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in CASES]
 )
@@ -71,7 +70,6 @@ def test_an_accelerator_learns_what_a_cpu_does(as_accelerator, name):
     np.testing.assert_allclose(weights("accelerator"), weights("cpu"), rtol=1e-3, atol=2e-5)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_the_next_chunk_is_queued_before_metrics_are_read_and_a_stop_loses_no_row(
     as_accelerator, monkeypatch
 ):
@@ -93,7 +91,6 @@ def test_the_next_chunk_is_queued_before_metrics_are_read_and_a_stop_loses_no_ro
 
 
 @pytest.mark.parametrize("batch_size", [[32], [16, 32]], ids=["one group", "two groups"])
-@pytest.mark.usefixtures("unoptimized")
 def test_one_block_emulates_while_another_learns(as_accelerator, monkeypatch, batch_size):
     from ecjax.envs.envpool_env import EnvpoolPool
 

@@ -29,7 +29,6 @@ def resume(folder, **settings):
     return ecjax.resume(folder, progress=False, **settings)
 
 
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.parametrize("agent", COMMANDS)
 def test_each_agents_folder_opens_reports_exports_and_goes_on_by_its_command(agent):
     command, folder, last_row = COMMANDS[agent].values()
@@ -109,7 +108,6 @@ def test_a_manifest_with_a_field_from_a_later_release_opens():
 
 
 @pytest.mark.reports
-@pytest.mark.usefixtures("unoptimized")
 def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     # The folder's first steps gave JAX's own keys to gymnax, so the fresh run below must too.
     for name in ("CartPole-v1", "Pendulum-v1"):
@@ -141,7 +139,6 @@ def test_a_folder_in_format_1_opens_and_resumes(monkeypatch):
     np.testing.assert_allclose(after["mean_q"], fresh.metrics["mean_q"], rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.usefixtures("unoptimized")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_brax_folder_from_before_the_default_changed_goes_on_as_it_began():
     command = {"env": "brax/inverted_pendulum", "backend": "spring", "criterion": "surrogate"}

@@ -66,7 +66,6 @@ def test_without_noise_the_three_criteria_coincide():
     np.testing.assert_array_equal(baseline, surrogate)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_counts_are_exact_when_periods_do_not_divide():
     settings = {"num_envs": 7, "update_every": 4, "target_every": 501, "learning_starts": 0}
     # 2,009 steps earn 502 updates. The fourth copy falls on the 501st, which ends step 2,004.
@@ -91,7 +90,6 @@ def test_counters_keep_rising_past_two_billion_steps():
     assert np.all(block.state.actor.step == loop.LAST_COUNTED_STEP)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_one_compilation_per_group_and_none_when_only_numbers_change():
     with compilations() as compiled:
         train_small("first", batch_size=[5, 6], alpha=[0.1, 0.2], learning_rate=[1e-3, 1e-4])
@@ -153,7 +151,6 @@ def test_testing_uses_the_test_noise():
     np.testing.assert_allclose(results.summary()["test_return"], [-1, -1 - 0.1 * 99], atol=1.5)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_saturated_actions_reach_the_tasks_bounds():
     settings = {"criterion": "baseline", "seeds": 1, "hidden": [4], "replay_size": 200}
     train(
@@ -193,7 +190,6 @@ def test_a_diverged_run_is_marked_and_its_neighbours_are_untouched():
     assert "1 run(s) diverged and have no score: 1 at step 48" in str(results)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_a_mean_says_when_it_lacks_a_failed_run():
     settings = {"criterion": "baseline", "seeds": 8, "alpha": 1, "num_envs": 1, "hidden": []}
     results = train(
@@ -244,6 +240,7 @@ def test_shards_and_added_seeds_are_parts_of_the_whole():
     )
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_loop_small_enough_for_xla_to_make_one_kernel_of_runs():
     Path("two-cells.txt").write_text("SG\n")
     task = {"env": "grid/two-cells.txt", "agent": "tabular", "criterion": "baseline"}
@@ -301,7 +298,6 @@ def test_a_grids_discounts_share_a_program_and_keep_their_own_rewards_and_gaps()
         np.testing.assert_array_equal(generic.reward, wanted)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_noise_on_the_choice_falls_in_a_line_and_adds_to_sigma():
     settings = {"env": probes.Squared(probes.box()), "criterion": "surrogate", "seeds": 1}
     settings |= {"num_envs": 4000, "rollout": 1, "steps": 20_000, "log_every": 4000, "hidden": [4]}

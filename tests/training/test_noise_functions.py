@@ -14,7 +14,6 @@ class Seen(probes.Echo):
         return jnp.full(1, 0.25)
 
 
-@pytest.mark.usefixtures("unoptimized")
 def test_sigma_follows_the_raw_observation():
     settings = {"criterion": "baseline", "seeds": 1, "hidden": [4], "test_episodes": 0}
     settings |= {"steps": 2000, "learning_starts": 2000, "warmup_steps": 0, "train_episodes": 1900}
@@ -51,7 +50,6 @@ def test_bad_functions_and_add_ons_are_refused_before_anything_is_written(settin
     [{"alpha": lambda s: 0.5 + (s < 20)}, {"base_policy": lambda s: jnp.ones((len(s), 4))}],
     ids=["alpha", "logits"],
 )
-@pytest.mark.usefixtures("unoptimized")
 def test_a_value_out_of_range_stops_the_sweep(noise):
     with pytest.raises(InputError, match="not allowed in training"):
         train("out", env="grid/t-cliff", agent="tabular", criterion="baseline", steps=500, **noise)

@@ -12,8 +12,6 @@ import ecjax
 from ecjax import agents
 from tests.helpers import SMALL, assert_same_sweep, saved, train
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 
 class Slope(NamedTuple):
     weight: Any
