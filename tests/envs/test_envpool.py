@@ -82,6 +82,9 @@ def test_the_adapter_gives_plain_envpools_frames_and_rewards(name, limit, option
     acted_on = np.concatenate([first[None], ours.obs[:-1]])
     for index, seed in enumerate(seeds):
         plain = play_plain(name, seed, actions[:, index], fires, max_episode_steps=limit, **options)
+        if not options:
+            # envpool calls a fall on the last step a time-out. The height and the angle tell.
+            plain[3] = (plain[1][:, 0] <= 0.7) | (np.abs(plain[1][:, 1]) >= 0.2)
         got = acted_on, ours.final_obs, ours.reward, ours.terminated, ours.score, ours.ended
         for column, reference in zip(got, plain, strict=True):
             np.testing.assert_array_equal(column[:, index], reference.astype(column.dtype))
