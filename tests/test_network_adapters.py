@@ -105,7 +105,9 @@ def test_a_target_takes_a_share_of_the_weights_and_all_of_the_statistics(network
         np.testing.assert_allclose(got, wanted, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", ["Linen", "NNX", "Equinox"])
+@pytest.mark.parametrize(
+    "name", ["NNX", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Linen", "Equinox"))]
+)
 def test_sweeps_resume_test_and_export_them(name):
     settings = SMALL | {"network": f"{__name__}:{name}", "seeds": 2, "steps": 800}
     whole = train("whole", **settings)
@@ -130,6 +132,7 @@ class EquinoxCritic(Equinox):
         return super().__call__(jnp.concatenate([obs, action]), state, key)
 
 
+@pytest.mark.slow
 def test_an_actor_and_twin_critics_may_come_from_different_libraries():
     settings = SMALL | {"env": "gymnax/Pendulum-v1", "agent": "td3", "criterion": "surrogate"}
     results = train("out", **settings, actor_network=nnx_actor, critic_network=EquinoxCritic)

@@ -59,7 +59,11 @@ ON_POLICY = {
 }
 
 
-@pytest.mark.parametrize("add_ons", [{}, {"prioritized": True, "dueling": True}], ids=str)
+@pytest.mark.parametrize(
+    "add_ons",
+    [{}, pytest.param({"prioritized": True, "dueling": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_each_criterions_network_reaches_its_own_q(cliff, add_ons):
     wanted = exact_tables(cliff, 0.3)
     assert min(abs(wanted[i] - wanted[i - 1]).max() for i in range(3)) > 0.25
@@ -73,6 +77,7 @@ def test_three_step_returns_keep_each_q_only_if_they_are_cut(cliff):
     assert np.abs(learned[1] - learned[0]).max() > 0.3
 
 
+@pytest.mark.slow
 def test_q_lambda_keeps_each_q_and_its_uncut_baseline_feels_noise_lambda_epsilon(cliff):
     learned = learned_tables(cliff, cut_returns=[True, False], explore_final=0.6, **ON_POLICY)
     np.testing.assert_allclose(learned[::2], exact_tables(cliff, 0.3), atol=0.05)
@@ -91,7 +96,7 @@ def test_noise_functions_act_in_this_state_and_are_valued_in_the_next(cliff):
     np.testing.assert_allclose(learned, exact_tables(cliff, cliff.alpha, priors), atol=0.05)
 
 
-@pytest.mark.parametrize("prior_knowledge", [False, True])
+@pytest.mark.parametrize("prior_knowledge", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_table_reaches_its_own_fixed_point(cliff, prior_knowledge):
     base_policy = [0.4, 0.1, 0.3, 0.2] if prior_knowledge else None
     noise = {"alpha": "map" if prior_knowledge else 0.3, "base_policy": base_policy}

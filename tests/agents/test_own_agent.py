@@ -199,6 +199,7 @@ def test_settings_that_are_used_are_not_refused(name):
 @pytest.mark.parametrize(
     "definition", [pytest.param(agents.TD3, marks=pytest.mark.slow), agents.SAC], ids=repr
 )
+@pytest.mark.slow
 def test_the_objectives_of_actor_and_critics_are_what_they_descend(definition):
     def build(setup):
         return definition.build(

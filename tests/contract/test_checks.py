@@ -12,7 +12,7 @@ from ecjax import agents, contract
 
 # SAC's entropy bonus is meant to change its values.
 OWN = {"sac": {"first_temperature": 1e-3}}
-SLOW = "ddpg", "sac"
+SLOW = "ddpg", "td3", "sac", "pqn"
 ADD_ONS = {"n_step": 3, "prioritized": True}
 # Continuous returns cannot be cut, so their baseline is partly conscious.
 UNCUT = {"skip": ["each_criterion_learns_its_own_values"]}
@@ -55,6 +55,7 @@ def test_wrong_values_are_found():
     assert failures(build, *names) == names
 
 
+@pytest.mark.slow
 def test_hidden_state_is_found():
     calls = itertools.count(1)
 

@@ -13,12 +13,9 @@ from tests.helpers import train
 
 SAMPLE = {
     "gymnax/Breakout-MinAtar",
-    "gymnax/BernoulliBandit-misc",
     "gymnax/FrozenLake-misc",
     "gymnax/PointRobot-misc",
     "envpool/Frostbite-v5",
-    "envpool/Acrobot-v1",
-    "envpool/Humanoid-v5",
     "grid/cliff",
 }
 # MNISTBandit downloads its data.

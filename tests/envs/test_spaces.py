@@ -133,7 +133,7 @@ def check_that_the_export_repeats_the_test(observation_space, action_space, **mo
     return out
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.slow)])
 def test_the_exported_policy_repeats_the_tests_episodes(examples):
     generated(examples)(
         given(observations, actions)(

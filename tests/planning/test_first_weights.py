@@ -33,6 +33,7 @@ def test_each_run_starts_from_the_run_with_its_seed_and_settings(source):
     assert not networks("out", "opt_state").any()
 
 
+@pytest.mark.slow
 def test_the_normaliser_comes_along_and_goes_on_counting():
     settings = SMALL | {"env": "gymnax/Pendulum-v1", "agent": "sac", "criterion": "surrogate"}
     settings |= {"seeds": 2, "learning_starts": 200, "steps": 400}

@@ -1,3 +1,4 @@
+import re
 import tomllib
 from pathlib import Path
 
@@ -92,7 +93,9 @@ def test_the_defaults_for_bodies_are_the_papers_settings():
 @pytest.mark.parametrize(
     "file",
     [
-        pytest.param(f, marks=[pytest.mark.slow] * ("brax" in f.stem), id=f.stem)
+        pytest.param(
+            f, marks=[pytest.mark.slow] * bool(re.search("brax|mjx|suites", f.stem)), id=f.stem
+        )
         for f in EXPERIMENTS
     ],
 )

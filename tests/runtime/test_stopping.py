@@ -130,6 +130,7 @@ def test_refusals_name_the_setting_that_the_user_changed(capsys):
     assert "--seed-start" in refusal(capsys, ["resume", "out", "--set", "seeds=6"])
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_stops_nothing():
     for argv in (["train", *flags(SMALL), "--out", "out"], ["resume", "out"]):
         process = start(*argv)

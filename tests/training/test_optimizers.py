@@ -84,6 +84,7 @@ def test_a_function_of_the_rate_gets_each_runs_rate_after_clipping():
         "polyak_sgd",
     ],
 )
+@pytest.mark.slow
 def test_optimisers_with_unusual_state_or_needs_train_and_resume(name):
     optimizer = f"{__name__}:{name}" if name in globals() else name
     settings = SMALL | {"optimizer": optimizer, "seeds": 2, "steps": 400}
