@@ -113,6 +113,23 @@ def logging() -> Lines:
         )
 
 
+def tracking() -> Lines:
+    """Time per step with two tracked keys, against none: the best of five readings each."""
+    flags, body = ["terminated", "truncated"], ["reward_ctrl", "x_velocity"]
+    for workload, keys, changes in [
+        ("small", flags, {"steps": 32_000}),
+        ("tabular", flags, {"steps": 100_000, "seeds": 100, "env": "gymnax/FrozenLake-misc"}),
+        ("mujoco", body, {"steps": 3000}),
+        ("td3", body, {"steps": 8000}),
+    ]:
+        run = functools.partial(
+            sweep, HERE / f"{workload}.toml", log_every=changes["steps"] // 4, **changes
+        )
+        rates = [[measures.steady_rate(run(track=each)) for each in (None, keys)] for _ in range(5)]
+        without, tracked = np.max(rates, axis=0)
+        yield f"{workload} with {keys}", f"{without / tracked:.3f}×"
+
+
 def start_up() -> Lines:
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
@@ -170,7 +187,9 @@ def mjx() -> Lines:
     )
 
 
-SECTIONS = {f.__name__: f for f in (runs, other_tasks, parts, logging, start_up, own_loop, mjx)}
+SECTIONS = {
+    f.__name__: f for f in (runs, other_tasks, parts, logging, tracking, start_up, own_loop, mjx)
+}
 
 
 def main() -> None:
