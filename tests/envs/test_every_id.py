@@ -1,6 +1,6 @@
 """Every listed id trains for a few steps. `pytest -m slow` runs all those that are not sampled.
 
-envpool's larger families train by one id each. test_envpool_families.py plays all their ids.
+Larger families train by an id or two. test_envpool_families.py and test_jax_task.py play the rest.
 """
 
 import numpy as np
@@ -24,6 +24,9 @@ IDS = [name for found in envs.available().values() for name in found if "MNIST" 
 
 def is_trained(env):
     library, _, name = env.partition("/")
+    if library == "playground":
+        # Those outside the control suite would download their models.
+        return name in ("CartpoleBalance", "ReacherEasy")
     if library != "envpool" or name in test_envpool_families.SAMPLE:
         return True
     return family_of(name) in ("atari", "mujoco.gym", "classic_control", "box2d", "toy_text")
