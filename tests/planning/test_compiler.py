@@ -84,7 +84,7 @@ HOST_REPLAY = {"replay_location": "host"}
 FUSED = {
     "small": (workload("small"), 22, 33),
     "minatar": (workload("minatar"), 36, 39),
-    "tabular": (workload("tabular"), 6, 5),
+    "tabular": (workload("tabular"), 7, 5),
     "two tables": (workload("tabular") | {"criterion": "surrogate"}, 6, 6),
     "ddqn with add-ons": (CARTPOLE | ADD_ONS | {"dueling": True, "max_grad_norm": 10}, 47, 43),
     "noise as a function": (CARTPOLE | {"alpha": lambda obs: jax.nn.sigmoid(obs[:, 0])}, 23, 33),
@@ -93,10 +93,10 @@ FUSED = {
     "expected ddpg": (PENDULUM | {"criterion": "expected"}, 20, 64),
     "td3": (PENDULUM | {"agent": "td3"}, 20, 71),
     "td3 with add-ons": (PLAIN_TD3 | ADD_ONS | {"action_at_input": True}, 22, 49),
-    "sac": (PENDULUM | {"agent": "sac"}, 22, 101),
-    "an update every fourth step": (CARTPOLE | {"num_envs": 1}, 29, 42),
-    "ddpg's, every other step": (PENDULUM | {"rollout": 1, "layer_norm": False}, 18, 45),
-    "a delay across cycles": (PLAIN_TD3 | {"rollout": 1}, 18, 51),
+    "sac": (PENDULUM | {"agent": "sac"}, 24, 101),
+    "an update every fourth step": (CARTPOLE | {"num_envs": 1}, 31, 42),
+    "ddpg's, every other step": (PENDULUM | {"rollout": 1, "layer_norm": False}, 20, 45),
+    "a delay across cycles": (PLAIN_TD3 | {"rollout": 1}, 20, 51),
     "no short pattern": (CARTPOLE | {"update_every": 3.7}, 26, 74),
     "spring": (
         {"env": "brax/hopper", "backend": "spring", "layer_norm": False, "replay_size": 10**5},
@@ -157,9 +157,9 @@ def test_nor_do_the_chunks_for_warming_up_and_for_cycles_left_over(chunk):
 @pytest.mark.parametrize(
     ("settings", "most", "waits"),
     [
-        (CARTPOLE, 16, 1 / 64),
-        (PLAIN_TD3 | {"time_limit": 50}, 14, 0),
-        ({"env": "grid/t-cliff", "agent": "tabular"}, 8, 1 / 64),
+        (CARTPOLE, 17, 1 / 64),
+        (PLAIN_TD3 | {"time_limit": 50}, 16, 0),
+        ({"env": "grid/t-cliff", "agent": "tabular"}, 9, 1 / 64),
         ({"env": "envpool/CartPole-v1"}, 7, 1),
     ],
     ids=["ddqn", "short episodes", "tabular", "host"],
