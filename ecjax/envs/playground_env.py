@@ -3,9 +3,11 @@
 import contextlib
 import io
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from ecjax.envs import keys
 from ecjax.envs.base import JaxEnv
@@ -46,12 +48,19 @@ def make(
     for key in params.keys() & NOT_THE_TASKS.keys():
         raise InputError(f"env_params.{key} would not work on {task}; {NOT_THE_TASKS[key]}")
     overrides = {"impl": PHYSICS} | {k: keys.like(task, k, v, known[k]) for k, v in params.items()}
-    with quietly():
+    with quietly(), _finding_bodies():
         bare = _registry().load(name, config, overrides)
     env = BraxEnv(task, bare, time_limit or config.episode_length, None, track)
     env.details = {"library": "playground", "version": version("playground")}
     env.details["impl"] = overrides["impl"]
     return env
+
+
+def _finding_bodies() -> AbstractContextManager[Any]:
+    """The reachers compare versions as text, so they take MuJoCo 3.17 for one before 3.3."""
+    import mujoco
+
+    return mock.patch.object(mujoco.MjSpec, "find_body", mujoco.MjSpec.body, create=True)
 
 
 def _entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
