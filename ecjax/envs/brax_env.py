@@ -261,11 +261,22 @@ class BraxEnv(JaxEnv):
         seen = jax.tree.map(lambda _: True, nothing.obs)
         needed, structure = jax.tree.flatten(nothing.replace(obs=seen))
         outcome = [True] * (len(jaxpr.outvars) - len(needed))
+        per_env = self._is_per_env()
         while True:
             read = partial_eval.dce_jaxpr(jaxpr, [*needed, *outcome])[1][:-1]
+            read = list(map(operator.and_, read, per_env))
             if (more := list(map(operator.or_, needed, read))) == needed:
                 return jax.tree.unflatten(structure, needed)
             needed = more
+
+    def _is_per_env(self) -> list[bool]:
+        """For each array of the state. Warp has scratch space that a whole batch shares."""
+        one = jax.tree.leaves(self._example())
+        impl = getattr(getattr(self._example(), "data", None), "impl", None)
+        if getattr(impl, "value", None) != "warp":
+            return [True] * len(one)
+        many = jax.eval_shape(jax.vmap(self._reset), np.zeros((2, 2), np.uint32))
+        return [a.ndim > b.ndim for a, b in zip(jax.tree.leaves(many), one, strict=True)]
 
 
 def _reported(sim: Any) -> dict[str, Any]:

@@ -160,3 +160,12 @@ def test_playground_takes_its_config_and_reports_its_metrics():
     bare = registry.load("CartpoleBalance", config_overrides=params | {"impl": "jax"})
     outcome = assert_steps_as_its_library(env, bare)
     assert outcome.ended[0] and not outcome.terminated[0]
+
+
+@pytest.mark.slow
+def test_playgrounds_warp_physics_trains_as_its_jax_physics_does():
+    settings = {"criterion": "baseline", "seeds": 1, "steps": 300, "time_limit": 3}
+    settings |= {"replay_size": 500, "env_params": {"impl": ["jax", "warp"]}}
+    rows = train("out", env="playground/CartpoleBalance", **settings).metrics
+    last = rows.groupby("env_params.impl")[["train_return", "test_return", "episodes"]].last()
+    np.testing.assert_allclose(last.loc["warp"], last.loc["jax"], rtol=1e-3)
