@@ -63,7 +63,7 @@ class Maker:
 
     def _given_params(self, env_id: str, params: Pairs, **options: Any) -> Env:
         """Some parameters go to the task's constructor. Vmapped tasks take the rest afterwards."""
-        is_object, keywords = _is_object(env_id), []
+        is_object, keywords = _is_object(env_id), list[str]()
         with trying(env_id) if is_object or params else contextlib.nullcontext():
             if is_object:
                 source = plugins.find(env_id, self._objects)
