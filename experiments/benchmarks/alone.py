@@ -115,7 +115,7 @@ def logging() -> Lines:
 
 def tracking() -> Lines:
     """Time per step with two tracked keys, against none: the best of five readings each."""
-    flags, body = ["terminated", "truncated"], ["reward_ctrl", "x_velocity"]
+    flags, body = ["terminated", "truncated"], ["x_position", "x_velocity"]
     for workload, keys, changes in [
         ("small", flags, {"steps": 32_000}),
         ("tabular", flags, {"steps": 100_000, "seeds": 100, "env": "gymnax/FrozenLake-misc"}),
