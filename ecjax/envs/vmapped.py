@@ -3,6 +3,7 @@
 import abc
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -58,7 +59,7 @@ class VmappedEnv(JaxEnv):
     def with_params(self, given: Mapping[str, Any]) -> "VmappedEnv":
         values = self._completed(self._checked(given))
         env = copy.copy(self)
-        env._params, env._is_tried = dataclasses.replace(self._params, **values), False
+        env._params, env._is_tried = _changed(self._params, values), False
         traced = {key: value for key, value in values.items() if self._can_trace(key, value)}
         fixed = tuple((key, repr(value)) for key, value in given.items() if key not in traced)
         kind = (*((key, type(value)) for key, value in traced.items()), fixed, env._declared_spec())
@@ -86,9 +87,7 @@ class VmappedEnv(JaxEnv):
         """Apply `function(params, *inputs)` to each environment, with its own parameters."""
 
         def one(own: dict[str, Array], *inputs: Any) -> Any:
-            return function(
-                dataclasses.replace(self._params, **own) if own else self._params, *inputs
-            )
+            return function(_changed(self._params, own), *inputs)
 
         return jax.vmap(one)(self._per_env, *inputs)
 
@@ -148,7 +147,7 @@ class VmappedEnv(JaxEnv):
 
         def first_step(own: Mapping[str, Any]) -> Any:
             action = jnp.zeros(spec.action_size, "f") if spec.action_size else jnp.int32(0)
-            params = dataclasses.replace(self._params, **own) if own else self._params
+            params = _changed(self._params, own)
             seen, info = self._first_step(params, jax.random.key(0), spec.env_action(action))
             return seen, {key: info[key] for key in user_keys.trackable(info)}
 
@@ -164,3 +163,14 @@ class VmappedEnv(JaxEnv):
         if hasattr(seen[0], "dtype"):
             return dataclasses.replace(spec, task_obs_dtype=narrowed(seen[0].dtype))
         return spec
+
+
+def _changed(params: Any, values: Mapping[str, Any]) -> Any:
+    """Made anew, so that what follows from its fields does, but with attributes added since."""
+    if not values:
+        return params
+    new = dataclasses.replace(params, **values)
+    for name, value in getattr(params, "__dict__", {}).items():
+        if not isinstance(getattr(type(params), name, None), functools.cached_property):
+            vars(new).setdefault(name, value)
+    return new

@@ -1,5 +1,6 @@
 """`env_params` and `track` on the JAX libraries, held against the libraries' own rollouts."""
 
+import functools
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +88,22 @@ def test_parameters_that_python_must_know_get_programs_of_their_own():
     settings = {"criterion": "baseline", "seeds": 1, "steps": 12, "hidden": [], "replay_size": 20}
     rows = train("out", env=Row, env_params=params | {"cells": 3}, **settings).metrics
     assert rows.groupby("env_params.gain")["test_return"].last().to_dict() == {0.5: 30, 2: 120}
+
+
+def test_an_instance_keeps_what_was_added_to_it_but_not_what_it_has_cached():
+    class Cached(Row):
+        @functools.cached_property
+        def double(self):
+            return 2 * self.gain
+
+        def step(self, state, action, key):
+            return *super().step(state, action, key)[:2], self.double, False, {}
+
+    task = Cached(size=1)
+    task.time_limit = 8
+    (variant,) = variants(env=task, env_params={"gain": 3})
+    assert variant.env.spec.time_limit == 8
+    assert variant.env.play_randomly(1)[1].reward.item() == 6
 
 
 @pytest.mark.parametrize(
