@@ -61,6 +61,33 @@ def test_counts_equal_those_worked_out_by_hand_and_last_across_a_resume(monkeypa
     assert_same_sweep("out", "cut")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "params", "key", "per_step"),
+    [
+        ("gymnax/Pendulum-v1", {}, "truncated", 1 / 5),
+        (
+            "envpool/Ant-v5",
+            {"healthy_reward": 2.0, "terminate_when_unhealthy": False},
+            "reward_survive",
+            2,
+        ),
+        ("gymnasium/FrozenLake-v1", {"is_slippery": False}, "prob", 1),
+        ("brax/hopper", {"healthy_reward": 2}, "reward_healthy", 2),
+    ],
+)
+def test_each_librarys_totals_go_on_across_a_resume(env, params, key, per_step):
+    settings = {"criterion": "baseline", "seeds": 1, "time_limit": 5, "num_envs": 2, "rollout": 5}
+    settings |= {"hidden": [4], "replay_size": 200, "log_every": 20, "test_episodes": 1}
+    train("out", env=env, env_params=params, track=key, steps=40, **settings)
+    rows = ecjax.resume("out", steps=80, progress=False).metrics
+    assert rows["step"].tolist() == [20, 40, 60, 80]
+    np.testing.assert_allclose(rows[f"total_{key}"], per_step * rows["step"])
+    last = rows.iloc[-1]
+    for kind in ("train", "test", "noisy"):
+        assert last[f"{kind}_{key}"] == pytest.approx(per_step * last[f"{kind}_length"])
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
