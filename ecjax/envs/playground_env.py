@@ -3,7 +3,6 @@
 import contextlib
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
@@ -56,7 +55,7 @@ def make(
     return env
 
 
-def _finding_bodies() -> AbstractContextManager[Any]:
+def _finding_bodies() -> contextlib.AbstractContextManager[Any]:
     """The reachers compare versions as text, so they take MuJoCo 3.17 for one before 3.3."""
     import mujoco
 
