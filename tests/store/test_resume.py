@@ -223,7 +223,7 @@ def test_host_simulators_start_anew_and_all_else_is_kept():
     assert "new environment seeds" in str(results)
     pd.testing.assert_frame_equal(results.metrics.query("step <= 400").reset_index(drop=True), rows)
     # One more step in each environment: open returns hold that step alone.
-    assert np.all(saved("out", "counts.open")["counts.open_sums"][..., :2] == 1)
+    assert np.all(saved("out", "counts.open")["counts.open_sums"] == [1, 1, 0])
     assert np.all(saved("out", "memory.replay.size")["memory.replay.size"] == 404)
     # No return runs on from the old simulators' last steps into the new ones' first.
     links = saved("out", "memory.replay.links")["memory.replay.links.following"]
